@@ -1,0 +1,1 @@
+"""Times trajectory-tools beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,103 @@
+"""An environment that costs nothing, and the DQN policies that act in it."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
+from tf_agents.agents.dqn.dqn_agent import DqnAgent
+from tf_agents.environments.py_environment import PyEnvironment
+from tf_agents.networks.q_network import QNetwork
+from tf_agents.specs import ArraySpec, BoundedArraySpec, tensor_spec
+from tf_agents.trajectories import time_step as ts
+
+from benchmarks import data
+from benchmarks.work import Delivery, Work, rate
+
+LANE_CAPACITY = 250
+OBSERVATION = ArraySpec(data.SMALL.shape, np.float32)
+ACTION = BoundedArraySpec((), np.int64, 0, 4)
+
+
+class FreeEnvironment(PyEnvironment):
+    """Replays one prebuilt episode in every copy, and counts its ticks."""
+
+    def __init__(self, copies: int, agents: int = 4) -> None:
+        super().__init__()
+        self.agents = [f"agent_{index:02}" for index in range(agents)]
+        self.ticks = 0
+        self._copies = copies
+        self._position = 0
+        random = np.random.default_rng(0)
+        shape = (copies, *OBSERVATION.shape)
+        self._episode = [
+            ts.TimeStep(
+                step_type=np.full(copies, kind, np.int32),
+                reward=np.full((copies, agents), kind != data.FIRST, np.float32),
+                discount=np.full(copies, kind != data.LAST, np.float32),
+                observation={agent: random.random(shape, np.float32) for agent in self.agents},
+            )
+            for kind in data.STEP_TYPES
+        ]
+
+    @property
+    def batched(self) -> bool:
+        return True
+
+    @property
+    def batch_size(self) -> int:
+        return self._copies
+
+    def observation_spec(self):
+        return dict.fromkeys(self.agents, OBSERVATION)
+
+    def action_spec(self):
+        return dict.fromkeys(self.agents, ACTION)
+
+    def reward_spec(self):
+        return ArraySpec((len(self.agents),), np.float32)
+
+    def _reset(self) -> ts.TimeStep:
+        self.ticks += 1
+        self._position = 0
+        return self._episode[0]
+
+    def _step(self, action) -> ts.TimeStep:
+        self.ticks += 1
+        self._position = (self._position + 1) % data.EPISODE_ROWS
+        return self._episode[self._position]
+
+
+def by_agent(step: ts.TimeStep) -> dict[str, ts.TimeStep]:
+    return {
+        agent: ts.TimeStep(step.step_type, step.reward[:, index], step.discount, observation)
+        for index, (agent, observation) in enumerate(step.observation.items())
+    }
+
+
+def dqn_policies(env: FreeEnvironment) -> dict:
+    """An epsilon-greedy collect policy with its own network for each agent."""
+    observation, action = tensor_spec.from_spec((OBSERVATION, ACTION))
+    return {
+        agent: DqnAgent(
+            ts.time_step_spec(observation),
+            action,
+            QNetwork(observation, action, fc_layer_params=(64, 64)),
+            tf.keras.optimizers.Adam(),
+        ).collect_policy
+        for agent in env.agents
+    }
+
+
+def collecting(
+    env: FreeEnvironment, step: Callable[[], object], buffers: Mapping, units: int
+) -> Work:
+    """Counts the rows that `step` stores for each tick, then wraps the rings."""
+
+    def rows_after(ticks: int) -> tuple[int, int]:
+        while env.ticks < ticks:
+            step()
+        return env.ticks, sum(int(buffer.num_frames()) for buffer in buffers.values())
+
+    ticks, rows = np.subtract(rows_after(2), rows_after(LANE_CAPACITY // 2)).tolist()
+    rows_after(LANE_CAPACITY + 10)
+    return Work(rate(step, units), Delivery(rows / ticks))

@@ -1,0 +1,1 @@
+"""Our side of each case, written against the public API only."""

@@ -1,0 +1,106 @@
+"""Turns rounds into ratios, and ratios into Markdown and JSON."""
+
+import os
+import platform
+from dataclasses import asdict
+from statistics import median
+
+from benchmarks.cases import Case, Entry
+from benchmarks.harness import Results
+
+
+def _ratios(case: Case, ours: list[float], other: list[float]) -> list[float]:
+    """Our advantage in each round: above 1 is better, for rates and for sizes."""
+    pairs = zip(ours, other, strict=True)
+    return [b / a if case.lower_is_better else a / b for a, b in pairs]
+
+
+def _comparison(case: Case, entry: Entry, results: Results) -> dict:
+    values = {name: result.values for name, result in results.items() if not result.error}
+    best = min if case.lower_is_better else max
+    peers = [peer.name for peer in case.peers if peer.name in values]
+    peer = best(peers, key=lambda name: median(values[name]), default=None)
+    ours, limit = values.get(entry.name), values.get(case.limit.name) if case.limit else None
+    baseline = limit if case.against_limit else values.get(peer)
+    ratios = _ratios(case, ours, baseline) if ours and baseline else None
+    target = case.target * entry.target_share
+    return {
+        "interface": entry.setup,
+        "ours": ours and median(ours),
+        "peer": peer,
+        "peer_value": peer and median(values[peer]),
+        "ratio": ratios and median(ratios),
+        "spread": ratios and [min(ratios), max(ratios)],
+        "target": target,
+        "met": ratios and median(ratios) >= target,
+        "share_of_limit": ours and limit and median(_ratios(case, ours, limit)),
+    }
+
+
+def summarise(runs: list[tuple[Case, Results]]) -> dict:
+    """Everything that was measured, as plain data."""
+    return {
+        "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        "cases": [
+            {
+                "row": case.row,
+                "title": case.title,
+                "unit": case.unit,
+                "against_limit": case.against_limit,
+                "comparisons": [_comparison(case, entry, results) for entry in case.ours],
+                "results": {name: asdict(result) for name, result in results.items()},
+            }
+            for case, results in runs
+        ],
+    }
+
+
+def _format(value: float | None, pattern: str) -> str:
+    return "-" if value is None else pattern.format(value)
+
+
+def _table(header: str, lines: list[list]) -> str:
+    columns = header.split(", ")
+    rows = [columns, ["---"] * len(columns), *lines]
+    return "\n".join("| " + " | ".join(map(str, cells)) + " |" for cells in rows)
+
+
+def _comparison_line(case: dict, line: dict) -> list:
+    return [
+        case["row"],
+        ", ".join(filter(None, [case["title"], line["interface"]])),
+        case["unit"],
+        _format(line["ours"], "{:,.0f}"),
+        f"{line['peer_value']:,.0f} ({line['peer']})" if line["peer"] else "-",
+        _format(line["ratio"], "{:.2f}x"),
+        _format(line["spread"], "{0[0]:.2f} to {0[1]:.2f}"),
+        f"{line['target']:.3g}x" + (" the limit" if case["against_limit"] else ""),
+        {True: "yes", False: "**no**", None: "-"}[line["met"]],
+        _format(line["share_of_limit"], "{:.0%}"),
+    ]
+
+
+def _result_text(name: str, result: dict) -> str:
+    if result["error"]:
+        return f"{name} **failed**"
+    text = f"{name} {median(result['values']):,.0f}"
+    if result["delivery"] and result["delivery"].sound < 1:
+        text += f" ({1 - result['delivery'].sound:.0%} of items cross an episode's end)"
+    return text
+
+
+def markdown(summary: dict) -> str:
+    """Our ratios, then every contestant's median."""
+    cases = summary["cases"]
+    ratios = _table(
+        "#, Work, Unit, Ours, Best peer, Ratio, Spread, Target, Met, Of the limit",
+        [_comparison_line(case, line) for case in cases for line in case["comparisons"]],
+    )
+    medians = _table(
+        "#, Work, Every contestant",
+        [
+            [c["row"], c["title"], "; ".join(_result_text(*r) for r in c["results"].items())]
+            for c in cases
+        ],
+    )
+    return f"{ratios}\n\n{medians}\n\n{summary['machine']}"
