@@ -85,7 +85,7 @@ def _result_text(name: str, result: dict) -> str:
         return f"{name} **failed**"
     text = f"{name} {median(result['values']):,.0f}"
     if result["delivery"] and result["delivery"].sound < 1:
-        text += f" ({1 - result['delivery'].sound:.0%} of items cross an episode's end)"
+        text += f" ({1 - result['delivery'].sound:.1%} of items cross an episode's end)"
     return text
 
 
