@@ -1,0 +1,174 @@
+"""A slow, obviously right twin of the store and its views, on rows that describe themselves."""
+
+import numpy as np
+import optree
+
+import trajectory_tools as tt
+from trajectory_tools import datasets
+
+FIRST, MID, LAST = 0, 1, 2
+
+
+def row(kind, observation, next_kind, reward=0.0, discount=1.0):
+    return tt.Trajectory(
+        np.int32(kind),
+        np.int64(observation),
+        np.float32(observation + 0.5),
+        (),
+        np.int32(next_kind),
+        np.float32(reward),
+        np.float32(discount),
+    )
+
+
+def stack(rows):
+    return optree.tree_map(lambda *leaves: np.stack(leaves), *rows)
+
+
+def episode(start, rewards, terminated):
+    """Rows whose observations count up from `start`."""
+    kinds = [FIRST, *[MID] * (len(rewards) - 1), LAST]
+    rows = [row(kinds[i], start + i, kinds[i + 1], reward) for i, reward in enumerate(rewards)]
+    rows[-1] = rows[-1]._replace(discount=np.float32(not terminated))
+    return [*rows, row(LAST, start + len(rewards), FIRST)]
+
+
+def example(**options):
+    """The stream of the manual: episode A terminates, and episode B is truncated."""
+    buffer = tt.ReplayBuffer(capacity=100, **options)
+    for one in episode(10, [1, 2], True) + episode(20, [3, 4, 5], False):
+        buffer.add_batch(stack([one]))
+    return buffer
+
+
+def random_stream(random, lane, longest=6, cuts=True):
+    """Endless episodes, some of them cut short. Every observation is unique."""
+    start = lane * 1_000_000
+    while True:
+        rewards = random.integers(-4, 5, random.integers(1, longest + 1))
+        rows = episode(start, rewards, random.random() < 0.5)
+        start += 100
+        if cuts and len(rows) > 3 and random.random() < 0.15:
+            rows = rows[: random.integers(1, len(rows) - 1)]
+        yield from rows
+
+
+def filled(seed, capacity, lanes, ticks, longest=6, cuts=True, **options):
+    """A buffer and its twin, given the same random rows."""
+    random = np.random.default_rng(seed)
+    streams = [random_stream(random, lane, longest, cuts) for lane in range(lanes)]
+    buffer, twin = tt.ReplayBuffer(capacity=capacity, **options), Twin(capacity)
+
+    def advance(count):
+        for _ in range(count):
+            rows = [next(stream) for stream in streams]
+            buffer.add_batch(stack(rows))
+            twin.log += enumerate(rows)
+
+    advance(ticks)
+    return buffer, twin, advance
+
+
+class Twin:
+    def __init__(self, capacity):
+        self.capacity, self.log = capacity, []
+
+    def streams(self):
+        held = self.log[-self.capacity :]
+        return [[r for lane, r in held if lane == own] for own in sorted({a for a, _ in held})]
+
+    def pieces(self):
+        """What is held of each episode."""
+        for stream in self.streams():
+            edges = [i for i, r in enumerate(stream) if i == 0 or r.step_type == FIRST]
+            yield from (stream[a:b] for a, b in zip(edges, [*edges[1:], None]))
+
+    def items(self, view):
+        return [plain(item) for item in getattr(self, type(view).__name__.lower())(view)]
+
+    def windows(self, view):
+        for rows in self.pieces():
+            for t, anchor in enumerate(rows):
+                if anchor.step_type != LAST and (past := history(rows, t, view.length, view.pad)):
+                    yield stack(past), [t - i >= 0 for i in reversed(range(view.length))]
+
+    def transitions(self, view):
+        def seen(rows, t):
+            past = stack(history(rows, t, view.history or 1, view.pad)).observation
+            return past if view.history else past[0]
+
+        for rows in self.pieces():
+            for t, now in enumerate(rows):
+                k = min(view.n_step, len(rows) - 1 - t)
+                if not k or (k < view.n_step and rows[-1].step_type != LAST):
+                    continue
+                if not history(rows, t, view.history or 1, view.pad):
+                    continue
+                gamma, span = view.gamma or 1, rows[t : t + k]
+                reward = sum(gamma**i * r.reward for i, r in enumerate(span))
+                discount = gamma ** (k - 1) * np.prod([r.discount for r in span])
+                item = tt.Transition(
+                    tt.TimeStep(now.step_type, 0, 0, seen(rows, t)),
+                    tt.PolicyStep(now.action, (), ()),
+                    tt.TimeStep(rows[t + k].step_type, reward, discount, seen(rows, t + k)),
+                )
+                yield item, True
+
+    def episodes(self, view):
+        for rows in self.pieces():
+            if rows[0].step_type == FIRST and rows[-1].step_type == LAST:
+                yield padded(rows, view.max_length)
+
+    def steps(self, view):
+        for rows in self.pieces():
+            terminated = len(rows) > 1 and rows[-1].step_type == LAST and rows[-2].discount == 0
+            for t, now in enumerate(rows):
+                if now.step_type != LAST and (terminated or t + view.length <= len(rows)):
+                    yield padded(rows[t : t + view.length], view.length)
+
+    def rollouts(self, view):
+        for rows in self.streams():
+            for t in range(len(rows) - view.length + 1):
+                part = rows[t : t + view.length]
+                if all(a.next_step_type == b.step_type for a, b in zip(part, part[1:])):
+                    yield stack(part), [True] * view.length
+
+
+def history(rows, t, length, pad):
+    if t < length - 1 and rows[0].step_type != FIRST:
+        return None
+    front = rows[0] if pad == "repeat" else optree.tree_map(np.zeros_like, rows[0])
+    return [rows[i] if i >= 0 else front for i in range(t - length + 1, t + 1)]
+
+
+def padded(rows, length):
+    filler = rows[-1]._replace(reward=np.float32(0), discount=np.float32(0))
+    return stack(rows + [filler] * (length - len(rows))), [i < len(rows) for i in range(length)]
+
+
+def plain(item):
+    """An item and its mask as a flat tuple of numbers."""
+    return tuple(float(x) for leaf in optree.tree_leaves(item) for x in np.ravel(leaf))
+
+
+def unbatch(items, info):
+    leaves = [np.asarray(leaf) for leaf in optree.tree_leaves((items, info.mask))]
+    return [plain([leaf[i] for leaf in leaves]) for i in range(len(leaves[0]))]
+
+
+def every_item(source, view, batch_size=7, **options):
+    dataset = datasets.single_pass(source, view, batch_size, **options)
+    return [item for batch in dataset for item in unbatch(*batch)]
+
+
+def whole(source, view, **options):
+    """All items as one NumPy batch."""
+    (batch,) = datasets.single_pass(source, view, 100_000, **options).as_numpy_iterator()
+    return batch
+
+
+def assert_same(found, expected):
+    found, expected = optree.tree_leaves(found), optree.tree_leaves(expected)
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected):
+        np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)

@@ -1,0 +1,1 @@
+"""Experience on disk: TF-Agents' TFRecord format, RLDS and Minari."""

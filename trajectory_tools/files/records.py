@@ -1,0 +1,146 @@
+"""TFRecord framing: length, its checksum, payload, its checksum.
+
+TensorFlow's reader allocates whatever size a record claims, and its errors do not say how many
+records were good. Its writer cannot append. Hence this module.
+"""
+
+import contextlib
+import functools
+import gzip
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import google_crc32c
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools.specs import Array
+from trajectory_tools.store.native import kernel
+
+MAX_RECORD_BYTES = 1 << 30
+FRAME_BYTES = 16
+CHUNK_BYTES = 4 << 20
+
+
+class DamagedFile(ValueError):
+    """A file that stops being readable after `good` records."""
+
+    def __init__(self, path: str, good: int, cause: str) -> None:
+        super().__init__(damage_message(path, f"{good:,}", cause))
+        self.good = good
+
+
+def damage_message(path: str, good: str, cause: str) -> str:
+    return f"{path}: {cause}, after {good} good rows. Pass salvage=True to read those rows."
+
+
+def _checksums(payloads: list[bytes]) -> Array:
+    crc = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
+    return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(length: int) -> bytes:
+    size = struct.pack("<Q", length)
+    return size + _checksums([size]).tobytes()
+
+
+def frame(payloads: list[bytes]) -> bytes:
+    parts = [b""] * (3 * len(payloads))
+    parts[0::3] = map(_header, map(len, payloads))
+    parts[1::3] = payloads
+    parts[2::3] = _checksums(payloads).view("V4").tolist()
+    return b"".join(parts)
+
+
+def is_gzip(path: str) -> bool:
+    """A plain record's length can start with gzip's magic number, but then its checksum fits."""
+    with tf.io.gfile.GFile(path, "rb") as file:
+        start = file.read(12)
+    return bool(start[:2] == b"\x1f\x8b" and start != _header(int.from_bytes(start[:8], "little")))
+
+
+def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:
+    """Yields checked payloads a few megabytes at a time, `limit` of them if it is given."""
+    good, rest, wanted = 0, b"", CHUNK_BYTES
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(tf.io.gfile.GFile(path, "rb"))
+        if is_gzip(path):
+            file = stack.enter_context(gzip.GzipFile(fileobj=file))
+        while good != limit:
+            more, cause = _read_up_to(file, wanted)
+            data = rest + more
+            payloads, used, problem = _split(data, len(data) if limit is None else limit - good)
+            if payloads:
+                yield payloads
+            good, rest = good + len(payloads), data[used:]
+            cause = problem or cause
+            if not cause and not more and (rest or limit is not None):
+                cause = "the file is cut short"
+            if cause and good != limit:
+                raise DamagedFile(path, good, cause)
+            if not more:
+                return
+            wanted = max(CHUNK_BYTES, len(rest))  # Doubles while a long record is incomplete.
+
+
+def _read_up_to(file: Any, size: int) -> tuple[bytes, str]:
+    """Bytes, and what stopped them if it was not the end."""
+    if not isinstance(file, gzip.GzipFile):
+        return file.read(size), ""
+    parts = []
+    try:
+        while size > 0 and (part := file.read1(size)):
+            parts.append(part)
+            size -= len(part)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        return b"".join(parts), f"its gzip stream is cut or damaged ({error})"
+    return b"".join(parts), ""
+
+
+def _split(data: bytes, most: int) -> tuple[list[bytes], int, str]:
+    """The sound records that `data` starts with, the bytes they take, and any fault after them."""
+    starts, lengths, length_sums, sums = _scan(np.frombuffer(data, np.uint8), most)
+    payloads = [data[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist())]
+    distinct, index = np.unique(lengths, return_inverse=True)
+    expected = _checksums(distinct.view("V8").tolist())[index]
+    bad = np.flatnonzero((length_sums != expected) | (sums != _checksums(payloads)))
+    if len(bad):
+        return payloads[: bad[0]], 0, "a record has a bad checksum"
+    used = int(lengths.sum()) + FRAME_BYTES * len(lengths)
+    if len(data) - used >= 12:
+        length = int.from_bytes(data[used : used + 8], "little")
+        if data[used : used + 12] != _header(length):
+            return payloads, used, "a record's length has a bad checksum (is this a TFRecord file?)"
+        if length > MAX_RECORD_BYTES:
+            return payloads, used, f"a record claims {length:,} bytes, over the limit of 1 GiB"
+    return payloads, used, ""
+
+
+@kernel
+def _scan(data: Array, most: int) -> tuple[Array, Array, Array, Array]:
+    size = min(len(data) // FRAME_BYTES, most)
+    starts, lengths = np.empty(size, np.int64), np.empty(size, np.int64)
+    length_sums, sums = np.empty(size, np.uint32), np.empty(size, np.uint32)
+    count = at = 0
+    while count < size and at + FRAME_BYTES <= len(data):
+        length = _number(data, at, 8)
+        if not 0 <= length <= len(data) - at - FRAME_BYTES:
+            break
+        starts[count], lengths[count] = at + 12, length
+        length_sums[count], sums[count] = (
+            _number(data, at + 8, 4),
+            _number(data, at + 12 + length, 4),
+        )
+        count, at = count + 1, at + length + FRAME_BYTES
+    return starts[:count], lengths[:count], length_sums[:count], sums[:count]
+
+
+@kernel
+def _number(data: Array, at: int, size: int) -> int:
+    value = 0
+    for i in range(size):
+        value |= int(np.int64(data[at + i])) << 8 * i
+    return value

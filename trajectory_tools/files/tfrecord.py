@@ -1,0 +1,193 @@
+"""Reads one agent's TFRecord shards, ours or TF-Agents'."""
+
+import dataclasses
+import itertools
+import posixpath
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools.compat import Trajectory, Transition
+from trajectory_tools.files import conventions, decoder, records, sidecar
+from trajectory_tools.files.conventions import Annotator, Convention, Evidence, LastRows
+from trajectory_tools.files.encoder import MARKS
+from trajectory_tools.files.manifest import Entry
+from trajectory_tools.files.series import Chain, Series
+from trajectory_tools.files.sidecar import Sidecar
+from trajectory_tools.rows import ACTS, BREAK, ENDS, FIRST, MARK, STARTS, Block
+from trajectory_tools.specs import Layout
+
+_POSITION, _FLAGS = MARKS.index("position"), MARKS.index("flags")
+
+
+@dataclasses.dataclass
+class Shard:
+    path: str
+    kind: Sidecar
+    rows: int = 0
+    position: int = 0
+    starts_episode: bool = True
+    may_vanish: bool = False
+    evidence: Evidence = dataclasses.field(default_factory=Evidence)
+
+    def follows(self, before: "Shard") -> bool:
+        """Whether its first row is the next of the stream that `before` ends on."""
+        if self.kind.ours != before.kind.ours:
+            return False
+        if self.kind.ours:
+            stems = [shard.path.rpartition("-")[0] for shard in (self, before)]
+            return self.position == before.position + before.rows and stems[0] == stems[1]
+        return posixpath.dirname(self.path) == posixpath.dirname(before.path)
+
+
+def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
+    """Learns what a shard holds: from its manifest entry if that fits, or else by reading it."""
+    shard = Shard(path, sidecar.read(path))
+    if entry is not None and not salvage and tf.io.gfile.stat(path).length >= entry.bytes:
+        shard.rows, shard.position = entry.rows, entry.position
+        shard.starts_episode = entry.starts_episode
+        return shard
+    try:
+        for payloads in records.read(path, None if entry is None else entry.rows):
+            _survey(shard, payloads)
+            shard.rows += len(payloads)
+    except records.DamagedFile as damage:
+        if not salvage:
+            raise
+        warnings.warn(f"{path} is damaged; reading its first {damage.good:,} rows", stacklevel=2)
+    return shard
+
+
+def _survey(shard: Shard, payloads: list[bytes]) -> None:
+    layout = shard.kind.layout
+    if shard.kind.ours:
+        if not shard.rows:
+            marks = decoder.to_arrays(shard.path, payloads[:1], shard.kind, ())[0][0]
+            shard.position, shard.starts_episode = (
+                int(marks[_POSITION]),
+                bool(marks[_FLAGS] & STARTS),
+            )
+    elif isinstance(conventions.row_layout(layout).spec, Trajectory):
+        fields = tuple(i for i, path in enumerate(layout.paths) if "observation" not in path[:2])
+        found = dict(zip(fields, decoder.to_arrays(shard.path, payloads, shard.kind, fields)))
+        light = layout.unflatten([found.get(i) for i in range(len(layout.paths))])
+        rows = conventions.as_trajectory(light, len(payloads), np)
+        if rows.step_type.ndim != 1:
+            raise ValueError(
+                f"{shard.path}: expected one step a record, found {rows.step_type.shape[1:]}"
+            )
+        shard.evidence.add(rows)
+        shard.starts_episode = shard.evidence.first_kind == FIRST and len(shard.evidence.kinds) > 1
+    else:
+        shard.starts_episode = False
+
+
+class Shards(Series):
+    def __init__(self, shards: list[Shard], last_rows: LastRows | None) -> None:
+        layouts = {shard.kind: _row_layout(shard.kind) for shard in shards}
+        self.layout = layouts[shards[0].kind]
+        for shard in shards:
+            if difference := self.layout.difference(layouts[shard.kind]):
+                raise ValueError(
+                    f"{shard.path} has another spec than {shards[0].path}: {difference}. "
+                    "Load them separately."
+                )
+        self.shards = [shard for shard in shards if shard.rows]
+        self.rows = sum(s.rows * (1 + isinstance(s.kind.layout.spec, Transition)) for s in shards)
+        verdicts = {shard.evidence.verdict for shard in shards} - {None}
+        self._usual: LastRows = "real" if verdicts == {"real"} else "filler"
+        self._last_rows = last_rows
+        self._kinds = frozenset(kind for shard in shards for kind in shard.evidence.kinds)
+
+    def chains(self, whole_streams: bool, repair: bool = True) -> list[Chain]:
+        groups: list[list[int]] = []
+        for i, shard in enumerate(self.shards):
+            if (
+                i
+                and shard.follows(self.shards[i - 1])
+                and (whole_streams or not shard.starts_episode)
+            ):
+                groups[-1].append(i)
+            else:
+                groups.append([i])
+        return [self._read(group, repair) for group in groups]
+
+    def _read(self, group: list[int], repair: bool) -> Chain:
+        annotator, gap = Annotator(self.layout, repair), 0
+        for number in group:
+            shard, done = self.shards[number], 0
+            last_rows = self._last_rows or shard.evidence.verdict or self._usual
+            annotator.start_shard(number, Convention(last_rows, self._kinds))
+            for payloads in _payloads(shard):
+                leaves = decoder.to_arrays(shard.path, payloads, shard.kind)
+                done += len(payloads)
+                if not shard.kind.ours:
+                    is_end = number == group[-1] and done == shard.rows
+                    yield annotator.block(
+                        shard.kind.layout.unflatten(leaves), len(payloads), is_end
+                    )
+                    continue
+                marks = np.zeros(len(payloads), MARK)
+                for name, column in zip(MARKS[2:], leaves.pop().T[2:]):
+                    marks[name] = column
+                marks["flags"] &= ACTS | STARTS | ENDS | BREAK
+                marks["flags"][0] |= gap
+                gap = 0
+                yield Block(self.layout, leaves, marks, "file", 1)
+            gap = BREAK if done < shard.rows else 0
+
+    def dataset(self) -> Any:
+        """The records as they are, with TensorFlow ops only."""
+        runs = itertools.groupby(self.shards, lambda shard: shard.kind)
+        parts = [_records(kind, list(shards), self.layout) for kind, shards in runs]
+        whole = parts[0]
+        for part in parts[1:]:
+            whole = whole.concatenate(part)
+        return whole
+
+
+def _row_layout(kind: Sidecar) -> Layout:
+    return kind.layout if kind.ours else conventions.row_layout(kind.layout)
+
+
+def _payloads(shard: Shard) -> Iterator[list[bytes]]:
+    try:
+        yield from records.read(shard.path, shard.rows)
+    except tf.errors.NotFoundError:
+        if not shard.may_vanish:
+            raise FileNotFoundError(f"{shard.path} was deleted while it was being read") from None
+
+
+def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:
+    size = min(max(records.CHUNK_BYTES // max(kind.layout.row_bytes, 1), 1), 4096)
+    plain = tf.autograph.experimental.do_not_convert
+    ending = tf.data.Dataset.from_tensors(b"")
+
+    def blocks(path: Any, compression: Any, rows: Any) -> Any:
+        # TensorFlow's own error would not name the file, so damage shows as an empty record.
+        found = tf.data.TFRecordDataset(path, compression, 1 << 20).ignore_errors()
+        return (
+            found.concatenate(ending)
+            .take(rows)
+            .batch(size)
+            .enumerate()
+            .map(plain(lambda number, payloads: (path, number * size, payloads)))
+        )
+
+    def decode(path: Any, before: Any, payloads: Any) -> Any:
+        count = tf.size(payloads, tf.int64)
+        start, end = records.damage_message("", "\n", "a bad checksum or a cut").split("\n")
+        message = tf.strings.join([path, start, tf.strings.as_string(before + count - 1), end])
+        with tf.control_dependencies([tf.Assert(payloads[-1] != b"", [message])]):
+            leaves = decoder.decode(tf.identity(payloads), kind)
+        rows = kind.layout.unflatten(leaves[: len(kind.layout.specs)])
+        rows = rows if kind.ours else conventions.as_trajectory(rows, count, tf)
+        return layout.unflatten(layout.leaves(rows))
+
+    compressions = ["GZIP" if records.is_gzip(shard.path) else "" for shard in shards]
+    counts = np.array([shard.rows for shard in shards], np.int64)
+    files = tf.data.Dataset.from_tensor_slices(([s.path for s in shards], compressions, counts))
+    return files.flat_map(plain(blocks)).map(plain(decode), num_parallel_calls=2)

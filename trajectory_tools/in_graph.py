@@ -1,0 +1,54 @@
+"""Runs writes to a store from inside `tf.function`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools.specs import Layout, as_array
+from trajectory_tools.store.store import Store
+
+_DTYPES_IN_GRAPH = (tf.Tensor, tf.Variable)
+
+
+def write(store: Store, method: Callable[[Any], None], rows: Any) -> None:
+    """Adds an op that calls `method(rows)`. Structure and dtypes are checked while tracing."""
+    try:
+        layout = Layout.of(rows) if store.ring is None else store.ring.layout
+        tensors = [
+            leaf if isinstance(leaf, _DTYPES_IN_GRAPH) else tf.constant(as_array(leaf))
+            for leaf in layout.leaves(rows)
+        ]
+        for index, tensor in enumerate(tensors):
+            layout.check_dtype(index, np.dtype(tensor.dtype.as_numpy_dtype))
+        if all(tensor.shape.is_fully_defined() for tensor in tensors):
+            layout.check_shapes([tuple(tensor.shape) for tensor in tensors])
+    except ValueError as error:
+        store.refuse(error)
+    store.declare(layout)
+    tf.numpy_function(lambda *leaves: method(layout.unflatten(leaves)), tensors, [])
+
+
+def update_priorities(store: Store, ids: Any, priorities: Any) -> None:
+    """Eagerly or as an op, whichever the caller is doing."""
+
+    def update(ids: Any, priorities: Any) -> None:
+        store.update_priorities(np.asarray(ids), np.asarray(priorities))
+
+    if tf.executing_eagerly():
+        update(ids, priorities)
+    else:
+        tf.numpy_function(update, [ids, priorities], [])
+
+
+def read(function: Callable[[], Any], example: Any, free_axes: int) -> Any:
+    """The nest that `function` returns, as tensors shaped like `example` past the `free_axes`."""
+    if tf.executing_eagerly():
+        return tf.nest.map_structure(tf.convert_to_tensor, function())
+    leaves = tf.nest.flatten(example)
+    dtypes = [tf.string if leaf.dtype.hasobject else leaf.dtype for leaf in leaves]
+    tensors = tf.nest.flatten(tf.numpy_function(lambda: tf.nest.flatten(function()), [], dtypes))
+    for tensor, leaf in zip(tensors, leaves):
+        tensor.set_shape((None,) * free_axes + leaf.shape[free_axes:])
+    return tf.nest.pack_sequence_as(example, tensors)

@@ -1,0 +1,149 @@
+"""Hands feeds to tf.data.
+
+A call from TensorFlow into Python costs as much as gathering many small batches. So one call draws
+a block of batches, in memory that TensorFlow takes without a copy, and tf.data slices it. The block
+carries a flag for each batch in that same shared memory; a store clears the flags to drop batches
+that have gone out of date.
+"""
+
+import collections
+import itertools
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import optree
+import tensorflow as tf
+
+from trajectory_tools.feeds import Feed
+from trajectory_tools.specs import Array
+from trajectory_tools.store.store import Lease
+from trajectory_tools.views import check_count
+
+MOST_BATCHES = 64
+BLOCK_BYTES = 8 << 20
+
+_cursors: dict[int, "_Cursor"] = {}
+_keys = itertools.count()
+
+
+def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endless: bool) -> Any:
+    """Yields `(items, info)`; for feeds by agent, both are dicts. None gives no batch axis."""
+    if batch_size is None:
+        return dataset(feeds, 1, endless).unbatch()
+    check_count("batch_size", batch_size)
+    parts = [feeds] if isinstance(feeds, Feed) else list(feeds.values())
+    flat = [optree.tree_flatten(feed.empty) for feed in parts]
+    leaves = [leaf for part, _ in flat for leaf in part]
+    ragged = any(feed.ragged for feed in parts)
+    prioritized = any(store.settings for feed in parts for store in feed.live)
+    batch_bytes = batch_size * sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in leaves)
+    most = 1 if ragged or prioritized else min(max(BLOCK_BYTES // batch_bytes, 1), MOST_BATCHES)
+
+    def pack(tensors: Any) -> Any:
+        remaining = iter(tensors)
+        batches = [tree.unflatten(itertools.islice(remaining, len(part))) for part, tree in flat]
+        if isinstance(feeds, Feed):
+            return batches[0]
+        return tuple(dict(zip(feeds, halves)) for halves in zip(*batches))
+
+    def next_block(key: Any) -> Any:
+        dtypes = [tf.string if leaf.dtype.hasobject else leaf.dtype for leaf in leaves]
+        alive, *tensors = tf.numpy_function(_advance, [key], [tf.bool, *dtypes])
+        alive.set_shape([None])
+        for tensor, leaf in zip(tensors, leaves):
+            inner = (None, *leaf.shape[2:]) if ragged and leaf.ndim > 1 else leaf.shape[1:]
+            outer = (None,) * (most > 1) + (batch_size if endless else None,)
+            tensor.set_shape(outer + inner)
+        return alive, pack(tensors)
+
+    def batches(key: Any) -> Any:
+        blocks = tf.data.Dataset.from_tensors(key).repeat().map(_plain(next_block))
+        if not endless:
+            blocks = blocks.take_while(_plain(lambda alive, _: tf.size(alive) > 0))
+        return blocks.flat_map(_plain(_slices)) if most > 1 else blocks.map(_second)
+
+    def start() -> Array:
+        return _key_for(_Cursor(parts, batch_size, most))
+
+    keys = tf.data.Dataset.from_tensors(0).map(
+        _plain(lambda _: tf.numpy_function(start, [], tf.int64))
+    )
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # It would hold stale batches.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return keys.flat_map(_plain(batches)).with_options(options)
+
+
+def _plain(function: Callable[..., Any]) -> Any:
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+# tf.data runs functions that only select arguments without entering the executor.
+_first, _second = _plain(lambda alive, _: alive), _plain(lambda _, batch: batch)
+
+
+def _slices(alive: Any, block: Any) -> Any:
+    return tf.data.Dataset.from_tensor_slices((alive, block)).take_while(_first).map(_second)
+
+
+def _shared(count: int, dtype: Any) -> tuple[Array, Array]:
+    """An array that TensorFlow will use in place, and the memory under it."""
+    memory = np.empty(count * np.dtype(dtype).itemsize + 64, np.uint8)
+    return np.ndarray((count,), dtype, memory, -memory.ctypes.data % 64), memory
+
+
+def _key_for(cursor: "_Cursor") -> Array:
+    """A key that keeps the cursor for as long as an iterator holds its tensor."""
+    key, memory = _shared(1, np.int64)
+    key[0] = number = next(_keys)
+    _cursors[number] = cursor
+    weakref.finalize(memory, _cursors.pop, number)
+    return key
+
+
+def _advance(key: Array) -> list[Array]:
+    return _cursors[key.item()].next_block()
+
+
+class _Cursor(Lease):
+    """The state of one iterator."""
+
+    def __init__(self, feeds: list[Feed], batch_size: int, most: int) -> None:
+        self._feeds, self._batch_size, self._most = feeds, batch_size, most
+        self._takes = [feed.start() for feed in feeds]
+        self._batches = most
+        self._leftovers: collections.deque[list[Array]] = collections.deque()
+        self._begun = False
+
+    def next_block(self) -> list[Array]:
+        """A flag for each batch, then every leaf as `[batches, batch, ...]`. No flags end it."""
+        if self._leftovers:
+            return [np.ones(1, bool), *self._leftovers.popleft()]
+        # Draw less far ahead while the buffer changes too fast for the batches to be used.
+        count = min(self._batches * 2, self._most) if self.alive[-1] else max(self._batches // 2, 1)
+        self._batches, size = count, self._batch_size
+        if self._most > 1:
+            alive, _ = _shared(count, bool)
+            alive[:] = True
+            self.alive = alive
+            for feed in self._feeds:
+                for store in feed.live:
+                    store.lease(self)
+        parts = [optree.tree_leaves(take(count * size)) for take in self._takes]
+        lengths = {len(part[0]) for part in parts}
+        leaves = [leaf for part in parts for leaf in part]
+        if lengths == {0} and not self._begun:
+            self._feeds[0].refuse_empty()
+        self._begun = True
+        if lengths == {0}:
+            return [self.alive[:0], *(leaf[None] if self._most > 1 else leaf for leaf in leaves)]
+        if self._most == 1:
+            return [self.alive, *leaves]
+        if lengths <= {0, count * size}:
+            shaped = (leaf.reshape(count, len(leaf) // count, *leaf.shape[1:]) for leaf in leaves)
+            return [self.alive, *shaped]
+        for start in range(0, max(lengths), size):
+            self._leftovers.append([leaf[None, start : start + size] for leaf in leaves])
+        return self.next_block()

@@ -1,0 +1,184 @@
+"""Buffers and files as one kind of thing: loading, exporting and reading rows in order."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Hashable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trajectory_tools.agent_buffers import AgentBuffers
+from trajectory_tools.buffer import ReplayBuffer
+from trajectory_tools.files import records
+from trajectory_tools.files.series import Chain, Series
+from trajectory_tools.files.shard_set import SHARD_BYTES, ShardSet
+from trajectory_tools.files.source import OTHER_FORMATS, Files, Location, format_module
+from trajectory_tools.rows import BREAK, JOINT
+from trajectory_tools.saving import Saveable
+from trajectory_tools.specs import Array
+from trajectory_tools.store.priorities import Prioritized
+from trajectory_tools.store.store import Store
+
+Source = ReplayBuffer | Mapping[Any, ReplayBuffer] | Files | Location
+
+
+def resolve(source: Source, **options: Any) -> Files | dict[Hashable, Store]:
+    """The files or the stores of a source. `options` are those of `Files`."""
+    if not isinstance(source, Files | Saveable | Mapping):
+        return Files(source, **options)
+    if options:
+        raise TypeError(f"{', '.join(options)} applies only to paths")
+    if isinstance(source, Files):
+        return source
+    if isinstance(source, Saveable):
+        stores = source.stores()
+    elif all(isinstance(buffer, ReplayBuffer) for buffer in source.values()):
+        stores = {agent: buffer.store for agent, buffer in source.items()}
+    else:
+        raise TypeError("a mapping is a source only if its values are tt.ReplayBuffer")
+    if not stores:
+        raise ValueError("the buffers are empty and know no agent yet. Construct the driver first.")
+    return stores
+
+
+def series_of(source: Source, **options: Any) -> dict[Hashable, Series]:
+    """The rows of each agent, and of the joint stream if there is one."""
+    return as_series(resolve(source, **options))
+
+
+def as_series(found: Files | dict[Hashable, Store]) -> dict[Hashable, Series]:
+    if isinstance(found, Files):
+        return found.series
+    return {agent: _Stored(store) for agent, store in found.items()}
+
+
+class _Stored(Series):
+    def __init__(self, store: Store) -> None:
+        self._store, self.layout, self.rows = store, store.known_ring().layout, len(store)
+
+    def chains(self, whole_streams: bool, repair: bool = True) -> list[Chain]:
+        with self._store.lock:
+            ring = self._store.known_ring()
+            ids = ring.in_stream_order(np.arange(ring.oldest, ring.written))
+            edges = np.flatnonzero(np.diff(ring.books(ids)["lane"])) + 1
+        return [self._read(part) for part in np.split(ids, edges) if len(part)]
+
+    def _read(self, ids: Array) -> Chain:
+        step = max(records.CHUNK_BYTES // (self.layout.row_bytes + 64), 1)
+        gap = False
+        for start in range(0, len(ids), step):
+            with self._store.lock:
+                ring, part = self._store.known_ring(), ids[start : start + step]
+                held = part[(part >= ring.oldest) & (part < ring.written)]
+                block = ring.read(held)
+            gap |= len(held) < len(part)  # Overwritten since reading began.
+            if len(held):
+                block.marks["lane"] = 0
+                block.marks["flags"][0] |= BREAK * gap
+                gap = False
+                yield block._replace(lanes=1)
+
+
+def load(
+    path: Files | Location,
+    *,
+    capacity: int | None = None,
+    seed: int | None = 0,
+    priorities: Prioritized | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
+    """Reads files into `AgentBuffers` if they hold several agents, and else a `ReplayBuffer`.
+
+    The capacity is just enough, unless a larger one is given. `seed`, `priorities` and `directory`
+    are those of the buffer; `options`, such as `salvage`, those of `Files`.
+    """
+    files = path if isinstance(path, Files) else Files(path, **options)
+    buffers = load_all(files.series, capacity, seed, priorities=priorities, directory=directory)
+    return buffers if len(files.agents) > 1 else buffers[files.agents[0]]
+
+
+def load_all(
+    found: Mapping[Hashable, Series],
+    capacity: int | None = None,
+    seed: int | None = 0,
+    **options: Any,
+) -> AgentBuffers:
+    needed = max(1, *(series.rows for series in found.values()))
+    if capacity is not None and capacity < needed:
+        raise ValueError(
+            f"the files hold {needed:,} rows, and a capacity of {capacity:,} would lose some. "
+            "Raise it, or stream the files with datasets.sample."
+        )
+    buffers = AgentBuffers(capacity or needed, seed, **options)
+    for agent, series in found.items():
+        store, chains = buffers[agent].store, series.chains(whole_streams=True)
+        store.declare(series.layout)
+        for lane, chain in enumerate(chains):
+            for block in chain:
+                block.marks["lane"] = lane
+                store.add_block(block._replace(writer="files", lanes=len(chains)))
+    return buffers
+
+
+def export(
+    source: Source,
+    directory: str | os.PathLike[str],
+    *,
+    format: str = "tfrecord",
+    overwrite: bool = False,
+    shard_bytes: int = SHARD_BYTES,
+    compression: str | None = None,
+) -> None:
+    """Writes a source as TFRecord shards with a folder for each agent, or as "rlds" or "minari".
+
+    The result appears whole or not at all. A folder that holds data is refused, unless `overwrite`.
+    """
+    if format in OTHER_FORMATS:
+        series = {agent: own for agent, own in series_of(source).items() if agent is not JOINT}
+        with _replacing(os.fspath(directory), format, overwrite) as scratch:
+            format_module(format).write(series, scratch)
+        return
+    if format != "tfrecord":
+        raise ValueError(f"format must be one of {['tfrecord', *OTHER_FORMATS]}, found {format!r}")
+    found = resolve(source)
+    if not isinstance(found, Files) and not any(map(len, found.values())):
+        raise ValueError("there is nothing to export: the source is empty. Collect first.")
+    shards = ShardSet(
+        directory,
+        if_exists="replace" if overwrite else "refuse",
+        shard_bytes=shard_bytes,
+        compression=compression,
+        metadata=found.metadata if isinstance(found, Files) else None,
+    )
+    with contextlib.closing(shards), shards.transaction():
+        for agent, own in as_series(found).items():
+            shards.declare(agent, own.layout, keep_empty=not own.rows)
+            for lane, chain in enumerate(own.chains(whole_streams=True)):
+                for block in chain:
+                    block.marks["lane"] = lane
+                    shards.write(agent, block)
+
+
+@contextlib.contextmanager
+def _replacing(directory: str, format: str, overwrite: bool) -> Iterator[str]:
+    """A scratch folder of the same name that takes the directory's place once it is complete."""
+    if "://" in directory:
+        raise ValueError(f"{format} is exported to local folders only, found {directory}")
+    directory = os.path.abspath(os.path.expanduser(directory))
+    if os.path.exists(directory) and os.listdir(directory):
+        markers = (OTHER_FORMATS[format], f"*/{OTHER_FORMATS[format]}")
+        if not overwrite or not any(next(Path(directory).glob(m), None) for m in markers):
+            raise FileExistsError(
+                f"{directory} is not empty. Choose a new folder or, to replace a dataset of the "
+                "same format, pass overwrite=True."
+            )
+    parent, name = os.path.split(directory)
+    os.makedirs(parent, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as scratch:
+        yield os.path.join(scratch, "new", name)
+        if os.path.exists(directory):
+            os.rename(directory, os.path.join(scratch, "old"))
+        os.rename(os.path.join(scratch, "new", name), directory)

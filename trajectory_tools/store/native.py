@@ -1,0 +1,144 @@
+"""Memory and machine-level helpers for the compiled loops."""
+
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from trajectory_tools.specs import Array
+
+F = TypeVar("F", bound=Callable[..., Any])
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
+_HUGE_PAGES_FROM = 8 << 20
+_BYTES = ir.IntType(8).as_pointer()
+
+
+def kernel(function: F) -> F:
+    """Compiles a function on first use, and caches the result on disk."""
+    return cast(F, numba.njit(cache=True, error_model="numpy")(function))
+
+
+def long_kernel(function: F) -> F:
+    """A kernel that lets other threads run meanwhile."""
+    return cast(F, numba.njit(cache=True, error_model="numpy", nogil=True)(function))
+
+
+def inline(function: F) -> F:
+    """A helper of kernels. Inlining spares the reference counting of its arrays."""
+    return cast(F, numba.njit(inline="always", error_model="numpy")(function))
+
+
+def reserve(shape: tuple[int, ...], dtype: Any, directory: str | None = None) -> Array:
+    """Zeros that take memory only once written to, or that live in a file in `directory`."""
+    size = max(int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize, 1)
+    if directory is None:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        if size >= _HUGE_PAGES_FROM and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+            memory.madvise(mmap.MADV_HUGEPAGE)  # Random reads otherwise wait on page tables.
+    else:
+        memory = _map_file(directory, size)
+    return np.ndarray(shape, dtype, memory)
+
+
+def _map_file(directory: str, size: int) -> mmap.mmap:
+    os.makedirs(directory, exist_ok=True)
+    descriptor, path = tempfile.mkstemp(".rows", dir=directory)
+    try:
+        os.truncate(descriptor, size)
+        if sys.platform == "linux":  # A full disk is then an error now, not a SIGBUS later.
+            os.posix_fallocate(descriptor, 0, size)
+        memory = mmap.mmap(descriptor, size)
+    except OSError:
+        os.remove(path)
+        raise
+    finally:
+        os.close(descriptor)
+    weakref.finalize(memory, _remove, path, os.getpid())
+    return memory
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner and os.path.exists(path):
+        os.remove(path)
+
+
+def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(address, _BYTES) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return numba.void(numba.intp, numba.intp, numba.intp), emit
+
+
+def _memzero(typing: Any, target: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)
+
+    return numba.void(numba.intp, numba.intp), emit
+
+
+def _prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(args[0], _BYTES), word(0), word(3), word(1)])
+
+    return numba.void(numba.intp), emit
+
+
+memcpy, memzero, prefetch = intrinsic(_memcpy), intrinsic(_memzero), intrinsic(_prefetch)
+
+
+@inline
+def address(array: Array) -> int:
+    return np.intp(array.ctypes.data)  # type: ignore[return-value]
+
+
+@inline
+def copy(target: int, source: int, size: int) -> None:
+    """memcpy, with small sizes as two overlapping moves of a fixed width and no call."""
+    if size == 4:
+        memcpy(target, source, 4)
+    elif size < 8 or size > 128:
+        memcpy(target, source, size)
+    elif size <= 16:
+        memcpy(target, source, 8)
+        memcpy(target + size - 8, source + size - 8, 8)
+    elif size <= 32:
+        memcpy(target, source, 16)
+        memcpy(target + size - 16, source + size - 16, 16)
+    elif size <= 64:
+        memcpy(target, source, 32)
+        memcpy(target + size - 32, source + size - 32, 32)
+    else:
+        memcpy(target, source, 64)
+        memcpy(target + size - 64, source + size - 64, 64)
+
+
+def random_state(seed: int | None) -> Array:
+    """The one word of state that `uniform` advances."""
+    return np.random.SeedSequence(seed).generate_state(1, np.uint64)
+
+
+@inline
+def uniform(state: Array) -> float:
+    """A number in [0, 1) from the SplitMix64 generator."""
+    state[0] += np.uint64(0x9E3779B97F4A7C15)
+    return float(scramble(state[0]) >> np.uint64(11)) * 2.0**-53
+
+
+@inline
+def scramble(z: Any) -> Any:
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))

@@ -1,0 +1,55 @@
+"""Valid dummy experience, for your own tests."""
+
+from typing import Any
+
+import numpy as np
+
+from trajectory_tools.compat import Trajectory
+from trajectory_tools.rows import FIRST, LAST, MID
+from trajectory_tools.specs import Array
+from trajectory_tools.views import check_count
+
+
+def dummy_trajectory(
+    batch_size: int = 2,
+    length: int = 5,
+    observation_size: int = 4,
+    *,
+    action_size: int = 1,
+    num_actions: int | None = None,
+    policy_info: bool = False,
+    seed: int = 0,
+) -> Any:
+    """A NumPy `Trajectory [batch_size, length]`, each line one episode that terminates.
+
+    Actions are `action_size` floats in [-1, 1], or integers below `num_actions` if that is given.
+    `policy_info` adds what PPO stores: distribution parameters and value predictions.
+    """
+    sizes = {"batch_size": batch_size, "length": length, "observation_size": observation_size}
+    for name, size in sizes.items():
+        check_count(name, size)
+    random = np.random.default_rng(seed)
+
+    def floats(*shape: int) -> Array:
+        return random.uniform(-1, 1, (batch_size, length, *shape)).astype(np.float32)
+
+    kinds = np.array([FIRST, *[MID] * (length - 2), LAST, FIRST], np.int32)
+    step_type = np.tile(kinds[:length], (batch_size, 1))
+    next_step_type = np.tile(kinds[1 : length + 1], (batch_size, 1))
+    if num_actions is None:
+        action = floats(action_size)
+        parameters = {"loc": floats(action_size), "scale": floats(action_size) / 4 + 0.75}
+    else:
+        action = random.integers(num_actions, size=(batch_size, length))
+        parameters = {"logits": floats(num_actions)}
+    return Trajectory(
+        step_type=step_type,
+        observation=floats(observation_size),
+        action=action,
+        policy_info={"dist_params": parameters, "value_prediction": floats()}
+        if policy_info
+        else (),
+        next_step_type=next_step_type,
+        reward=np.where(step_type == LAST, np.float32(0), floats()),
+        discount=(next_step_type != LAST).astype(np.float32),
+    )
