@@ -1,0 +1,18 @@
+"""tf.data datasets over buffers and files."""
+
+from trajectory_tools.datasets.filtering import filter_episodes
+from trajectory_tools.datasets.moments import Statistics, normalizer, statistics
+from trajectory_tools.datasets.parts import mix, split
+from trajectory_tools.datasets.sampling import rows, sample, single_pass
+
+__all__ = [
+    "Statistics",
+    "filter_episodes",
+    "mix",
+    "normalizer",
+    "rows",
+    "sample",
+    "single_pass",
+    "split",
+    "statistics",
+]

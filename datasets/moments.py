@@ -1,0 +1,142 @@
+"""Statistics of each field in one pass, and the `map` that normalises by them."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools import sources
+from trajectory_tools.compat import Trajectory, Transition
+from trajectory_tools.datasets.parts import Part
+from trajectory_tools.files.series import Series
+from trajectory_tools.rows import ACTS, JOINT
+from trajectory_tools.specs import Array
+from trajectory_tools.store.anchors import Share, in_share
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistics:
+    """Each is a row of float64 arrays, such as `mean.observation`. Strings have `()`."""
+
+    mean: Any
+    std: Any
+    min: Any
+    max: Any
+    count: Any
+
+
+def statistics(source: sources.Source | Part, **options: Any) -> Any:
+    """`Statistics`, or a dict of them by agent. NaN and the filler of boundary rows do not count."""
+    part = Part.of(source, **options)
+    found = {
+        agent: _of_series(series, part.share)
+        for agent, series in sources.as_series(part.whole).items()
+        if agent is not JOINT
+    }
+    return found if len(found) > 1 else next(iter(found.values()))
+
+
+class _Moments:
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.count, self.mean, self.squares = np.zeros(shape), np.zeros(shape), np.zeros(shape)
+        self.min, self.max = np.full(shape, np.inf), np.full(shape, -np.inf)
+
+    def add(self, values: Array) -> None:
+        """Merges a block's moments with those so far, which loses no precision to a large mean."""
+        values = values.astype(np.float64)
+        self.min = np.fmin(self.min, np.fmin.reduce(values, initial=np.inf))
+        self.max = np.fmax(self.max, np.fmax.reduce(values, initial=-np.inf))
+        missing = np.isnan(values)
+        values[missing] = 0
+        count = len(values) - missing.sum(axis=0)
+        mean = values.sum(axis=0) / np.maximum(count, 1)
+        values -= mean
+        values[missing] = 0
+        gap, total = mean - self.mean, np.maximum(self.count + count, 1)
+        self.squares += np.square(values).sum(axis=0) + gap**2 * self.count * count / total
+        self.mean += gap * count / total
+        self.count += count
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self.squares / np.maximum(self.count, 1))
+
+
+def _of_series(series: Series, share: Share) -> Statistics:
+    layout = series.layout
+    moments = [None if spec.is_text else _Moments(spec.shape) for spec in layout.specs]
+    observed = set(layout.under("observation") + layout.under("step_type"))
+    plain = not isinstance(layout.spec, Trajectory)
+    for block in (block for chain in series.chains(whole_streams=True) for block in chain):
+        ours = in_share(block.marks["episode"], share)
+        real = ours & (plain | (block.marks["flags"] & ACTS != 0))
+        for i, (own, leaf) in enumerate(zip(moments, block.leaves)):
+            if own is not None:
+                own.add(leaf[ours if i in observed else real])
+    return Statistics(
+        *(
+            layout.unflatten([() if own is None else getattr(own, field.name) for own in moments])
+            for field in dataclasses.fields(Statistics)
+        )
+    )
+
+
+def normalizer(
+    found: Statistics | Mapping[Hashable, Statistics], fields: Sequence[str] = ("observation",)
+) -> Callable[..., Any]:
+    """A function for `Dataset.map` that turns these `fields` into `(value - mean) / std`.
+
+    It takes a `Trajectory` or a `Transition`, with or without its `info`. Only floating-point
+    leaves change: images, masks and discrete actions stay as they are. A constant becomes 0.
+    """
+    fields = [fields] if isinstance(fields, str) else fields
+    if unknown := set(fields) - {"observation", "action", "reward"}:
+        raise ValueError(f"fields may be observation, action and reward, found {sorted(unknown)}")
+
+    def scaled(owner: Any, own: Statistics, *names: str) -> Any:
+        return owner._replace(
+            **{
+                name: _scale(getattr(owner, name), getattr(own.mean, name), getattr(own.std, name))
+                for name in names
+                if name in fields
+            }
+        )
+
+    def normalize(items: Any, own: Any) -> Any:
+        if isinstance(own, Mapping):
+            return {agent: normalize(items[agent], own[agent]) for agent in items}
+        if not isinstance(items, Transition):
+            return scaled(items, own, "observation", "action", "reward")
+        return Transition(
+            scaled(items.time_step, own, "observation"),
+            scaled(items.action_step, own, "action"),
+            scaled(items.next_time_step, own, "observation", "reward"),
+        )
+
+    def apply(items: Any, info: Any = None) -> Any:
+        return normalize(items, found) if info is None else (normalize(items, found), info)
+
+    return tf.autograph.experimental.do_not_convert(apply)  # type: ignore[no-any-return]
+
+
+def _scale(values: Any, mean: Any, std: Any) -> Any:
+    if isinstance(values, Mapping):  # A view may have selected only some keys.
+        return {key: _scale(value, mean[key], std[key]) for key, value in values.items()}
+    if isinstance(values, tuple):
+        parts = [_scale(*part) for part in zip(values, mean, std)]
+        return type(values)(*parts) if hasattr(values, "_fields") else tuple(parts)
+    values = tf.convert_to_tensor(values)
+    if not values.dtype.is_floating:
+        return values
+    if values.shape[values.shape.rank - mean.ndim :] != mean.shape:
+        raise ValueError(
+            f"values of shape {values.shape} do not end in the statistics' {mean.shape}. "
+            "Normalise before joining channels."
+        )
+    # A deviation below the dtype's resolution at the mean is rounding, not signal.
+    varies = std > np.finfo(np.float32).eps * abs(mean) * (values.dtype != tf.float64)
+    return (values - tf.constant(mean, values.dtype)) / tf.constant(
+        np.where(varies, std, 1), values.dtype
+    )
