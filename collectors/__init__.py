@@ -1,0 +1,68 @@
+"""Environments, policies and the drivers that bring them together."""
+
+from typing import TYPE_CHECKING
+
+from trajectory_tools import _lazy
+
+if TYPE_CHECKING:
+    from trajectory_tools.collectors import wrappers
+    from trajectory_tools.collectors.driver import MultiAgentDriver
+    from trajectory_tools.collectors.envs.batch import Environment
+    from trajectory_tools.collectors.envs.make import make_env
+    from trajectory_tools.collectors.labels import Labels
+    from trajectory_tools.collectors.policies.exploration import (
+        Boltzmann,
+        EpsilonGreedy,
+        GaussianNoise,
+        Linear,
+        OrnsteinUhlenbeck,
+    )
+    from trajectory_tools.collectors.policies.models import Actor, Critic
+    from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
+    from trajectory_tools.collectors.ray_driver import RayDriver
+    from trajectory_tools.collectors.results import Episode, Result
+else:
+    __getattr__ = _lazy.exports(
+        __name__,
+        {
+            "driver": ["MultiAgentDriver"],
+            "envs.make": ["make_env"],
+            "envs.batch": ["Environment"],
+            "policies.exploration": [
+                "Boltzmann",
+                "EpsilonGreedy",
+                "GaussianNoise",
+                "Linear",
+                "OrnsteinUhlenbeck",
+            ],
+            "policies.models": ["Actor", "Critic"],
+            "policies.parameter_noise": ["ParameterNoise"],
+            "labels": ["Labels"],
+            "ray_driver": ["RayDriver"],
+            "results": ["Episode", "Result"],
+            "wrappers": ["wrappers"],
+        },
+    )
+
+__all__ = [
+    "Actor",
+    "Boltzmann",
+    "Critic",
+    "Environment",
+    "Episode",
+    "EpsilonGreedy",
+    "GaussianNoise",
+    "Labels",
+    "Linear",
+    "MultiAgentDriver",
+    "OrnsteinUhlenbeck",
+    "ParameterNoise",
+    "RayDriver",
+    "Result",
+    "make_env",
+    "wrappers",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__

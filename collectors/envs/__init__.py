@@ -1,0 +1,1 @@
+"""Every kind of environment, behind one interface. Imports no TensorFlow."""

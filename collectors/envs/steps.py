@@ -1,0 +1,104 @@
+"""What every kind of environment is reduced to: a record for each agent in each copy, each tick."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from trajectory_tools.specs import Array, Layout, Spec
+
+IDLE, ACTING, WAITING = 0, 1, 2  # WAITING: shown to the agent, in a copy that is paused.
+MASK = "action_mask"
+
+HEADER = np.dtype(
+    [
+        ("live", np.int16),
+        ("peers", np.uint16),  # In the joint stream: how many agents have a record for this step.
+        ("kind", np.int32),
+        ("step", np.int32),
+        ("discount", np.float32),
+        ("episode", np.int64),  # Counts this copy's episodes.
+        ("reward", np.float64),  # Since the agent's last action; on FIRST, before its first.
+        ("raw_reward", np.float64),  # The same, before any wrapper.
+        ("raw_steps", np.int64),  # Since the episode began, counting skipped frames.
+    ]
+)
+
+
+class AgentSpec:
+    """One agent's spaces, and the record that holds one of its steps.
+
+    `extras` describe the observation, as labels do, and are stored in `policy_info`.
+    """
+
+    def __init__(self, observation: Any, action: Any, extras: dict[str, Any] | None = None) -> None:
+        self.observation, self.action = Layout(observation), Layout(action)
+        self.extras = Layout(extras or {})
+        specs = self.observation.specs + self.extras.specs
+        for layout in (self.observation, self.action, self.extras):
+            for name, spec in zip(layout.names, layout.specs):
+                if spec.is_text:
+                    raise ValueError(f"field {name!r} is a string. Encode it as numbers.")
+        names = [f"leaf{i}" for i in range(len(specs))]
+        self.observation_fields = names[: len(self.observation.specs)]
+        self.extra_fields = names[len(self.observation.specs) :]
+        self.dtype = np.dtype(HEADER.descr + [(n, s.dtype, s.shape) for n, s in zip(names, specs)])
+        self.mask_fields = [names[i] for i in self.observation.under(MASK)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AgentSpec, (self.observation.spec, self.action.spec, self.extras.spec)
+
+    def signature(self) -> Hashable:
+        """Equal for agents that one batch can serve."""
+        limits = [np.array(bounds(spec), float).tobytes() for spec in self.action.specs]
+        return str(self.observation.describe()), str(self.action.describe()), self.dtype, *limits
+
+    def observations(self, records: Array) -> Any:
+        return self.observation.unflatten([records[name] for name in self.observation_fields])
+
+
+def bounds(spec: Spec) -> tuple[Array, Array]:
+    """A spec's minimum and maximum for each element; infinite where it has none."""
+    low, high = (-np.inf, np.inf) if spec.minimum is None else (spec.minimum, spec.maximum)
+    return np.broadcast_to(low, spec.shape), np.broadcast_to(high, spec.shape)
+
+
+def join_records(parts: list[Array]) -> Array:
+    """np.concatenate, which is slow on records."""
+    if len(parts) == 1:
+        return parts[0]
+    return np.frombuffer(bytearray().join([part.tobytes() for part in parts]), parts[0].dtype)
+
+
+class Tick(NamedTuple):
+    """Records `[copies]` by agent; agents with none are left out. `JOINT` is the copy itself.
+
+    A copy whose episode ends starts the next at once, so a tick may hold both.
+    """
+
+    final: dict[Hashable, Array]  # The agents that have just finished.
+    acting: dict[Hashable, Array]  # The agents that act next.
+
+
+class Traits(NamedTuple):
+    several_agents: bool
+    pausable: bool = True  # Whether some copies can step while others wait.
+    turn_based: bool = False
+
+
+Actions = dict[Hashable, list[Array]]
+"""The leaves `[copies, ...]` of each acting agent's action."""
+
+
+class Copies(Protocol):
+    """Copies of an environment that step together."""
+
+    size: int
+    traits: Traits
+    specs: dict[Hashable, AgentSpec]  # Filled by the first reset, and whenever an agent is new.
+
+    def reset(self, seed: int | None) -> Tick: ...
+
+    def step(self, actions: Actions, active: Array | None) -> Tick: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,190 @@
+"""Copies in subprocesses.
+
+A worker is a fresh interpreter that imports this module and the environment, and nothing else:
+`multiprocessing` would run the user's main module, and with it TensorFlow.
+"""
+
+import os
+import pickle
+import select
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick
+from trajectory_tools.specs import Array
+
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
+
+
+class WorkerError(RuntimeError):
+    """The environment raised in a worker, or the worker died."""
+
+
+class _Worker:
+    def __init__(self, make: Callable[[], Copies]) -> None:
+        payload = cloudpickle.dumps(make)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-X", "faulthandler", "-c", _START]
+                + [str(theirs.fileno()), str(os.getpid()), *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is the driver's to handle.
+            )
+        self._pipe = Connection(ours.detach())
+        self._poll = select.poll()
+        self._poll.register(self._pipe.fileno(), select.POLLIN)
+        self.stop = weakref.finalize(self, _stop, self._pipe, self._process, os.getpid())
+        self.busy = False
+        self.send(payload)
+
+    def send(self, message: Any) -> None:
+        self.busy = True
+        try:
+            self._pipe.send_bytes(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+        except OSError:
+            raise self._death() from None
+
+    def receive(self) -> Any:
+        try:
+            while not self._poll.poll(500):  # A child of its own may hold a dead worker's pipe.
+                if self._process.poll() is not None:
+                    raise EOFError
+            failure, reply = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise self._death() from None
+        self.busy = False
+        if failure:
+            raise WorkerError(f"the environment failed in a worker:\n\n{failure}")
+        return reply
+
+    def _death(self) -> WorkerError:
+        self.stop()
+        return WorkerError(
+            f"a worker died with exit code {self._process.returncode}. If it crashed, its "
+            "traceback is on standard error; -9 often means that memory ran out."
+        )
+
+
+def _stop(pipe: Connection, process: "subprocess.Popen[bytes]", parent: int) -> None:
+    pipe.close()
+    if os.getpid() == parent:
+        try:
+            process.wait(2)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+class Workers:
+    def __init__(self, makers: Sequence[Callable[[], Copies]]) -> None:
+        self._makers = makers
+        self._workers = [_Worker(make) for make in makers]
+        try:
+            sizes, traits = zip(*(worker.receive() for worker in self._workers))
+        except BaseException:
+            self.close()
+            raise
+        edges = [0, *np.cumsum(sizes).tolist()]
+        self._spans = [slice(start, stop) for start, stop in zip(edges, edges[1:])]
+        self.size, self.traits = edges[-1], traits[0]
+        self.specs: dict[Hashable, AgentSpec] = {}
+
+    def reset(self, seed: int | None) -> Tick:
+        for i, worker in enumerate(self._workers):
+            if worker.busy or not worker.stop.alive:  # Interrupted in mid-reply, dead or closed.
+                worker.stop()
+                self._workers[i] = _Worker(self._makers[i])
+                self._workers[i].receive()
+        for worker, span in zip(self._workers, self._spans):
+            worker.send((None, None if seed is None else seed + span.start))
+        return self._collect()
+
+    def step(self, actions: Actions, active: Array | None) -> Tick:
+        for worker, span in zip(self._workers, self._spans):
+            own = {agent: [x[span].tobytes() for x in leaves] for agent, leaves in actions.items()}
+            worker.send((own, None if active is None else active[span]))
+        return self._collect()
+
+    def _collect(self) -> Tick:
+        replies = [worker.receive() for worker in self._workers]
+        for new_specs, _ in replies:
+            self.specs.update({a: spec for a, spec in new_specs.items() if a not in self.specs})
+        tick = Tick({}, {})
+        for side, table in enumerate(tick):
+            parts = [reply[side] for _, reply in replies]
+            for agent in {agent: None for part in parts for agent in part}:
+                dtype = self.specs[agent].dtype
+                chunks = [
+                    part.get(agent) or bytes((span.stop - span.start) * dtype.itemsize)
+                    for part, span in zip(parts, self._spans)
+                ]
+                table[agent] = np.frombuffer(bytearray().join(chunks), dtype)
+        return tick
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.stop()
+
+
+def serve() -> None:
+    """A worker's life: makes its copies, then answers each request with a tick."""
+    pipe, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
+    del sys.argv[1:]
+    os.set_inheritable(pipe.fileno(), False)
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    copies: Copies | None = None
+    told: set[Hashable] = set()
+    try:
+        while True:
+            request, failure, reply = pipe.recv(), "", None
+            try:
+                if copies is None:
+                    copies = pickle.loads(request)()
+                    reply = copies.size, copies.traits
+                else:
+                    reply = _answer(copies, told, *request)  # type: ignore[assignment]
+            except BaseException:
+                failure = traceback.format_exc()
+            pipe.send_bytes(pickle.dumps((failure, reply), pickle.HIGHEST_PROTOCOL))
+    except (EOFError, OSError):
+        if copies is not None:
+            copies.close()
+
+
+def _answer(copies: Copies, told: set[Hashable], actions: Any, detail: Any) -> Any:
+    if actions is None:
+        tick = copies.reset(detail)
+    else:
+        arrays = {
+            agent: [
+                np.frombuffer(raw, spec.dtype).reshape(copies.size, *spec.shape)
+                for raw, spec in zip(leaves, copies.specs[agent].action.specs)
+            ]
+            for agent, leaves in actions.items()
+            if agent in copies.specs
+        }
+        tick = copies.step(arrays, detail)
+    new = {a: spec for a, spec in copies.specs.items() if actions is None or a not in told}
+    told.update(new)
+    return new, [{agent: records.tobytes() for agent, records in table.items()} for table in tick]
+
+
+def _follow(parent: int) -> None:
+    """Ends a worker whose parent was killed while the environment was busy."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(1)  # An idle worker sees the pipe close, and shuts its environments down.
+    os._exit(1)

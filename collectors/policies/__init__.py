@@ -1,0 +1,1 @@
+"""Every kind of policy, behind one interface."""

@@ -1,0 +1,23 @@
+"""From whatever was given as a policy to its seats."""
+
+from typing import Any
+
+import numpy as np
+
+from trajectory_tools.collectors.envs.steps import AgentSpec
+from trajectory_tools.collectors.policies import stock
+from trajectory_tools.collectors.policies.models import Actor
+from trajectory_tools.collectors.policies.seats import Policy, RandomSeats, Seats
+
+
+def bind(policy: Any, spec: AgentSpec, size: int, random: np.random.Generator) -> Seats:
+    if policy is None:
+        return RandomSeats(spec, size, random)
+    if isinstance(policy, Policy):
+        return policy.bind(spec, size, random)
+    if stock.is_stock(policy):
+        return stock.bind(policy, spec, size, random)
+    if hasattr(policy, "collect_policy"):
+        raise TypeError("expected a policy, found an agent. Pass its collect_policy or its policy.")
+    # Bare outputs may be logits or Q-values. The highest is the best of either.
+    return Actor(policy, sample=False).bind(spec, size, random)

@@ -1,0 +1,149 @@
+"""The one compiled call of a tick.
+
+What acting costs is the call into TensorFlow, not the arithmetic. So all policies' inputs travel as
+one tensor of bytes, and so do their outputs.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+from trajectory_tools.collectors.policies.seats import Graph
+from trajectory_tools.specs import Array
+
+_STATELESS = {
+    "RandomUniform": ("StatelessRandomUniform", ["shape"]),
+    "RandomUniformInt": ("StatelessRandomUniformInt", ["shape", "minval", "maxval"]),
+    "RandomStandardNormal": ("StatelessRandomNormal", ["shape"]),
+    "TruncatedNormal": ("StatelessTruncatedNormal", ["shape"]),
+    "Multinomial": ("StatelessMultinomial", ["logits", "num_samples"]),
+}
+
+
+@contextlib.contextmanager
+def rewriting(replace: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+    """While tracing, lets `replace(op_type, inputs, output)` stand in for ops of this graph."""
+    graph = tf.compat.v1.get_default_graph()
+
+    def callback(op_type: str, inputs: Any, _: Any, outputs: Any, *__: Any, **where: Any) -> Any:
+        if where.get("graph") is not graph or len(outputs) != 1:
+            return outputs
+        replacement = replace(tf.compat.as_str(op_type), inputs, outputs[0])
+        return outputs if replacement is None else [replacement]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def _seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes random ops a function of `seed`. XLA ignores the seeds that they are given."""
+    count = 0
+
+    def replace(op_type: str, inputs: Any, output: Any) -> Any:
+        nonlocal count
+        if op_type not in _STATELESS:
+            return None
+        name, keys = _STATELESS[op_type]
+        arguments = dict(zip(keys, inputs))
+        if op_type != "RandomUniformInt":
+            arguments["output_dtype" if op_type == "Multinomial" else "dtype"] = output.dtype
+        count += 1
+        made = getattr(tf.raw_ops, name)(
+            seed=seed + np.array([count * 65_537 % 2**31, 0], np.int32), **arguments
+        )
+        made.set_shape(output.shape)
+        return made
+
+    return rewriting(replace)
+
+
+def _typed(raw: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
+    if dtype == bool:
+        return tf.reshape(raw, shape) != 0
+    wide = (dtype.itemsize,) * (dtype.itemsize > 1)
+    return tf.bitcast(tf.reshape(raw, shape + wide), dtype)
+
+
+def _unpack(raw: Any, like: Array) -> Any:
+    """A tensor, or for records a dict of tensors."""
+    if like.dtype.fields is None:
+        return _typed(raw, like.dtype, like.shape)
+    table = tf.reshape(raw, (len(like), like.itemsize))
+    return {
+        name: _typed(table[:, at : at + field.itemsize], field.base, (len(like), *field.shape))
+        for name, (field, at, *_) in like.dtype.fields.items()
+    }
+
+
+class CompiledCall:
+    """Traced at its first call, after which inputs keep their shapes. Reads weights as they are."""
+
+    def __init__(self, graphs: Sequence[Graph], deterministic: bool, jit: bool | None) -> None:
+        self._graphs, self._deterministic, self._jit = graphs, deterministic, jit
+        self._function: Any = None
+        self._outputs: list[list[tuple[tuple[int, ...], Any, int]]] = []
+
+    def __call__(self, inputs: list[list[Array]], seed: Array) -> list[list[Array]]:
+        parts = [seed.tobytes(), *[array.tobytes() for own in inputs for array in own]]
+        packed = np.frombuffer(b"".join(parts), np.uint8)
+        if self._function is None:
+            raw = self._first_call(inputs, packed)
+        else:
+            raw = self._run(packed)
+        return [[np.ndarray(s, dtype, raw, at) for s, dtype, at in own] for own in self._outputs]
+
+    def _run(self, packed: Array) -> Array:
+        # The public call spends longer on its arguments than small policies take to run.
+        output = self._function._call_flat([tf.constant(packed)], self._captured)
+        return output.numpy()  # type: ignore[no-any-return]
+
+    def _first_call(self, inputs: list[list[Array]], packed: Array) -> Array:
+        def attempt(jit: bool) -> Array:
+            function = tf.function(
+                lambda x: self._trace(x, inputs), jit_compile=jit, autograph=False
+            )
+            self._function = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
+            self._captured = self._function.captured_inputs
+            try:
+                return self._run(packed)
+            except BaseException:
+                self._function = None
+                raise
+
+        if self._jit is None:
+            with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                return attempt(True)
+        return attempt(bool(self._jit))  # Some op has no XLA form; real faults recur here.
+
+    def _trace(self, raw: Any, inputs: list[list[Array]]) -> Any:
+        pieces = iter(tf.split(raw, [8, *(array.nbytes for own in inputs for array in own)]))
+        seed = _typed(next(pieces), np.dtype(np.int32), (2,))
+        tensors = [[_unpack(next(pieces), array) for array in own] for own in inputs]
+        with _seeded(seed):
+            results = [graph(own, self._deterministic) for graph, own in zip(self._graphs, tensors)]
+        self._outputs, parts, at = [], [], 0
+        for own in results:
+            self._outputs.append([])
+            for tensor in map(tf.convert_to_tensor, own):
+                if not tensor.shape.is_fully_defined():
+                    raise ValueError(
+                        f"a policy's output must have a known shape, found {tensor.shape}"
+                    )
+                self._outputs[-1].append(
+                    (tuple(tensor.shape), np.dtype(tensor.dtype.as_numpy_dtype), at)
+                )
+                size = tensor.shape.num_elements() * tensor.dtype.size
+                convert = tf.cast if tensor.dtype == tf.bool else tf.bitcast
+                parts += [
+                    tf.reshape(convert(tensor, tf.uint8), [size]),
+                    tf.zeros([-size % 8], tf.uint8),
+                ]
+                at += size + -size % 8
+        return tf.concat(parts, 0)
