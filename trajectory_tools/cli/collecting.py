@@ -1,0 +1,143 @@
+"""`collect`: from a run's description to a folder."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import secrets
+import sys
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import tensorflow as tf
+
+import trajectory_tools as tt
+from trajectory_tools import collectors
+from trajectory_tools.cli import console, policies
+from trajectory_tools.cli.config import Run
+from trajectory_tools.cli.settings import Settings
+from trajectory_tools.files import manifest
+from trajectory_tools.rows import Block
+from trajectory_tools.summary import printable
+
+_LIBRARIES = ("trajectory-tools", "tensorflow", "tf-agents", "keras", "tf-keras", "numpy")
+_ENVIRONMENTS = ("gymnasium", "pettingzoo", "mpe2", "ale-py", "vizdoom", "mujoco")
+_MOST_LINES = 20
+
+
+class _Folder:
+    """Opens its writer at the first row, so that a run that cannot start changes nothing."""
+
+    def __init__(self, make: Callable[[], tt.TFRecordWriter]) -> None:
+        self._make = make
+        self.writer: tt.TFRecordWriter | None = None
+
+    def add_block(self, agent: Hashable, block: Block) -> None:
+        if len(block.marks):
+            self.writer = self.writer or self._make()
+            self.writer.add_block(agent, block)
+
+    def close(self) -> None:
+        if self.writer is not None:
+            self.writer.close()
+
+
+def collect(run: Run) -> None:
+    out = os.path.expanduser(run.settings.out)
+    earlier = _earlier_runs(out, run.settings)
+    settings = dataclasses.replace(run.settings, seed=_seed(run.settings, earlier))
+    metadata = {"runs": [*(earlier or []), _record(dataclasses.replace(run, settings=settings))]}
+    folder = _Folder(
+        lambda: tt.TFRecordWriter(
+            out, overwrite=settings.overwrite, compression=settings.compression, metadata=metadata
+        )
+    )
+    try:
+        with _environment(settings) as env, contextlib.closing(folder):
+            if earlier is not None:
+                _check_fit(env, out)
+            driver = collectors.MultiAgentDriver(
+                env,
+                policies.for_agents(settings, env.agents),
+                observers=[folder],
+                seed=settings.seed,
+                deterministic=settings.deterministic,
+            )
+            bar = None if sys.stderr.isatty() else False
+            result = driver.run(settings.steps, settings.episodes, progress=bar)
+    except KeyboardInterrupt:
+        kept = f"The steps so far are in {out}." if folder.writer else "Nothing was written."
+        raise KeyboardInterrupt(kept) from None
+    if folder.writer is None:
+        raise ValueError("the run ended before any agent had a whole row. Raise --steps.")
+    console.say(f"Wrote {result.steps:,} steps to {out}; {result.episodes:,} episodes ended.")
+    if 0 < len(result.returns) <= _MOST_LINES:
+        lines = [[printable(agent), f"{own.mean():.5g}"] for agent, own in result.returns.items()]
+        console.say(console.table(["agent", "mean return"], lines))
+
+
+def _environment(settings: Settings) -> collectors.Environment:
+    if os.getcwd() not in sys.path:  # Last, so that a stray file cannot stand in for a library.
+        sys.path.append(os.getcwd())
+    try:
+        return collectors.make_env(
+            settings.env, settings.num_envs, settings.workers, env_kwargs=settings.env_args
+        )
+    except Exception as error:
+        raise ValueError(f"cannot make the environment {settings.env!r}: {error}") from error
+
+
+def _earlier_runs(out: str, settings: Settings) -> list[Any] | None:
+    """The records of the runs that this one is added to; None if it is added to no data."""
+    if not tf.io.gfile.exists(out):
+        return None
+    if not tf.io.gfile.isdir(out):
+        raise FileExistsError(f"{out} is a file. Give --out a folder.")
+    found = manifest.find(out)
+    if not found and any(not name.startswith(".") for name in tf.io.gfile.listdir(out)):
+        raise FileExistsError(f"{out} holds files that are not a run's. Choose a new folder.")
+    if settings.overwrite or not any(own.shards for own in found.values()):
+        return None
+    if not settings.append:
+        raise FileExistsError(
+            f"{out} already holds experience. Choose a new folder, or give --append or --overwrite."
+        )
+    return list(found.get(manifest.file_name(""), manifest.Manifest()).metadata.get("runs", []))
+
+
+def _check_fit(env: collectors.Environment, out: str) -> None:
+    files = tt.Files(out)
+    if not (shared := [agent for agent in env.agents if agent in files.agents]):
+        raise ValueError(f"cannot append to {out}: it holds other agents, {files.agents[:5]}")
+    for agent in shared:
+        layout = files.series[agent].layout
+        for part in ("observation", "action"):
+            stored = [str(layout.specs[i]) for i in layout.under(part)]
+            if stored != (new := list(map(str, getattr(env.spec(agent), part).specs))):
+                raise ValueError(
+                    f"cannot append to {out}: the {part} of agent {agent!r} is "
+                    f"{', '.join(stored)} there, and {', '.join(new)} in this environment"
+                )
+
+
+def _seed(settings: Settings, earlier: list[Any] | None) -> int:
+    """An appended run must not play the same episodes again."""
+    if settings.seed is None:
+        return 0 if earlier is None else secrets.randbelow(1 << 30)
+    if any(isinstance(run, dict) and run.get("seed") == settings.seed for run in earlier or []):
+        warnings.warn("an earlier run had this seed, so episodes may repeat", stacklevel=1)
+    return settings.seed
+
+
+def _record(run: Run) -> Any:
+    versions = {"python": platform.python_version()}
+    for name in (*_LIBRARIES, *_ENVIRONMENTS):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    settings = run.record()
+    record = {"settings": settings, "parameters": run.parameters, "seed": settings["seed"]}
+    # As the manifest will hold it, with `.inf` and the like as text.
+    return json.loads(json.dumps(record | {"versions": versions}, default=str), parse_constant=str)

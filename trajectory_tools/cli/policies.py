@@ -1,0 +1,82 @@
+"""Saved policies, from `random`, `PATH`, `actor:PATH` or `critic:PATH`."""
+
+import collections
+import functools
+import importlib
+import json
+import os
+import zipfile
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from trajectory_tools import collectors
+from trajectory_tools.cli.settings import Settings
+from trajectory_tools.collectors.policies import stock
+
+
+def for_agents(settings: Settings, agents: Sequence[Hashable]) -> dict[Hashable, Any]:
+    """Agents that have no policy of their own get the shared one, even if they join later."""
+
+    @functools.cache  # Agents with the same policy object are served as one batch.
+    def made(text: str) -> Any:
+        policy = _load(text)
+        explores = settings.epsilon and policy is not None
+        return collectors.EpsilonGreedy(policy, settings.epsilon) if explores else policy
+
+    by_name = {str(agent): agent for agent in agents}
+    for name in settings.policies:
+        if name not in by_name:
+            raise ValueError(f"there is a policy for {name!r}, but the agents are {list(by_name)}")
+    shared = made(settings.policy)
+    own = {by_name[name]: made(text) for name, text in settings.policies.items()}
+    return collections.defaultdict(lambda: shared, own)
+
+
+def _load(text: str) -> Any:
+    if text == "random":
+        return None
+    role, colon, path = text.partition(":")
+    if not colon or role not in ("actor", "critic"):
+        role, path = "", text
+    path = os.path.expanduser(path)
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"there is no policy at {path}")
+    if os.path.isdir(path):
+        if role:
+            raise ValueError(f"{role}: is for .keras files. Give a SavedModel's folder without it.")
+        return _saved_model(path)
+    model = _keras_model(path)
+    if role == "critic":
+        return collectors.Critic(model)
+    return collectors.Actor(model, sample=role == "actor")
+
+
+def _saved_model(path: str) -> Any:
+    policy = tf.saved_model.load(path) if tf.saved_model.contains_saved_model(path) else None
+    if not stock.is_stock(policy):
+        raise ValueError(f"{path} is not a policy that TF-Agents' PolicySaver wrote")
+    return policy
+
+
+def _keras_model(path: str) -> Any:
+    """Safe mode does not cover HDF5 models, and weights in an .npz may be pickled."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            archive.getinfo("model.weights.h5")
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+            safe = path.endswith(".keras") and not any(".npz" in n for n in archive.namelist())
+    except (zipfile.BadZipFile, KeyError):
+        safe = False
+    if not safe:
+        raise ValueError(
+            f"{path} is not a .keras file with HDF5 weights, and other kinds cannot be loaded in "
+            'safe mode. Save it with model.save("policy.keras").'
+        )
+    keras = importlib.import_module("tf_keras" if version.startswith("2.") else "keras")
+    try:
+        return keras.models.load_model(path, compile=False, safe_mode=True)
+    except (ValueError, TypeError) as error:
+        reason = str(error).rpartition("Exception encountered: ")[2].split(". ")[0]
+        raise ValueError(f"{path} cannot be loaded in Keras' safe mode: {reason}") from error
