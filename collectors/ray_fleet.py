@@ -1,0 +1,185 @@
+"""A driver's actors. Each has at most one call in flight, and is replaced when it dies."""
+
+import dataclasses
+import secrets
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from trajectory_tools.collectors.ray_actor import Collector, Order, Report
+from trajectory_tools.collectors.ray_cluster import check_connected, ray
+from trajectory_tools.collectors.ray_plan import Plan
+from trajectory_tools.specs import Array
+
+POLL_SECONDS = 0.05
+_CLOSE_SECONDS = 10.0
+_DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.ObjectLostError,
+    ray.exceptions.OutOfMemoryError,
+)
+
+
+class ActorStatus(NamedTuple):
+    pid: int
+    node: str  # Ray's id.
+    steps: int
+    restarts: int
+    staleness: int  # Publications since the weights behind its latest block.
+
+
+@dataclasses.dataclass(eq=False)
+class Member:
+    """One place in the fleet, held by an actor and then by its replacements."""
+
+    index: int
+    handle: Any = None
+    call: Any = None
+    order: Order | None = None  # That of the call in flight; None while the actor opens.
+    born: float = 0.0
+    lives: int = 0
+    deaths: int = 0  # Since it last finished an episode.
+    sent: int = 0  # The version of the weights that the actor was last given.
+    used: int = 0  # That behind its latest report.
+    resumes: bool = False
+    cut: bool = False
+    steps: int = 0
+    pid: int = 0
+    node: str = ""
+
+    @property
+    def ready(self) -> bool:
+        return self.handle is not None and self.call is None
+
+
+@dataclasses.dataclass(eq=False)
+class Fleet:
+    plan: Plan
+    size: int
+    copies: int  # Of the environment, in each actor.
+    seed: int | None
+    options: Mapping[str, Any]
+    max_restarts: int
+    start_timeout: float
+
+    def __post_init__(self) -> None:
+        self.members = [Member(index) for index in range(self.size)]
+        self.name = secrets.token_hex(4)
+        self._class = ray.remote(Collector).options(**self.options)
+        self._weights: tuple[int, Any] = (0, None)
+        self._turn = 0  # Who is heard first, so that a busy learner starves no actor.
+
+    def publish(self, weights: dict[str, Array]) -> int:
+        check_connected()
+        self._weights = self._weights[0] + 1, ray.put(weights) if weights else None
+        return self._weights[0]
+
+    def status(self) -> tuple[ActorStatus, ...]:
+        return tuple(
+            ActorStatus(m.pid, m.node, m.steps, m.lives - 1, self._weights[0] - m.used)
+            for m in self.members
+        )
+
+    def idle(self) -> list[Member]:
+        return [member for member in self.members if member.ready]
+
+    def reserved(self) -> int:
+        """The most steps that the calls in flight can bring."""
+        return sum(member.order.steps for member in self.members if member.order is not None)
+
+    def fill(self) -> None:
+        """Starts an actor in every empty place, with seeds that no other has had."""
+        check_connected()
+        for member in self.members:
+            if member.handle is None:
+                number = member.lives * self.size + member.index
+                seed = None if self.seed is None else self.seed + number * self.copies
+                member.handle = self._class.remote()
+                member.call = member.handle.open.remote(self.plan, seed, f"{self.name}_{number}")
+                member.lives, member.born = member.lives + 1, time.monotonic()
+
+    def send(
+        self, member: Member, steps: int, total: int, deterministic: bool, episodes: int | None
+    ) -> None:
+        version, weights = self._weights
+        resumes = member.resumes and episodes is not None
+        order = Order(steps, total, deterministic, episodes, resumes, member.cut)
+        member.call = member.handle.collect.remote(
+            order, weights if member.sent != version else None
+        )
+        member.order, member.sent = order, version
+        member.resumes, member.cut = episodes is not None, False
+
+    def receive(self) -> tuple[Member, Report] | None:
+        """The next report, if one comes soon. Raises what the user's code raised in the actor."""
+        check_connected()
+        self._check_starts()
+        in_turn = self.members[self._turn :] + self.members[: self._turn]
+        busy = {member.call: member for member in in_turn if member.call is not None}
+        ready, _ = ray.wait(list(busy), timeout=POLL_SECONDS)
+        if not ready:
+            return None
+        member = busy[ready[0]]
+        self._turn = member.index + 1
+        try:
+            report: Report = ray.get(member.call)
+        except ray.exceptions.RayTaskError:
+            if member.order is None:
+                self._dismiss(member)
+            raise
+        except _DEATHS as error:
+            self._bury(member, error)
+            return None
+        if member.order is not None:
+            member.used = member.sent
+        member.call = member.order = None
+        member.pid, member.node = report.pid, report.node
+        member.steps += report.result.steps
+        member.deaths *= not report.result.finished
+        return member, report
+
+    def _check_starts(self) -> None:
+        for member in self.members:
+            opening = member.call is not None and member.order is None
+            late = opening and time.monotonic() > member.born + self.start_timeout
+            if late and not ray.wait([member.call], timeout=0)[0]:
+                self._dismiss(member)
+                raise TimeoutError(
+                    f"actor {member.index} did not start within start_timeout, "
+                    f"{self.start_timeout:g} s. It asks for {dict(self.options)}, and the cluster "
+                    f"has {ray.available_resources()} free."
+                )
+
+    def _bury(self, member: Member, error: Exception) -> None:
+        self._dismiss(member)
+        member.deaths += 1
+        if member.deaths > self.max_restarts:
+            raise RuntimeError(
+                f"actor {member.index} died {member.deaths} times without finishing an episode in "
+                f"between, and max_restarts is {self.max_restarts}. The last time: {error}"
+            ) from error
+
+    def _dismiss(self, member: Member) -> None:
+        ray.kill(member.handle)  # It may only have been unreachable.
+        member.handle = member.call = member.order = None
+        member.sent, member.resumes, member.cut = 0, False, False
+
+    def abandon(self) -> None:
+        """Gives up the reports in flight. Rows are lost, so every open episode is cut."""
+        for member in self.members:
+            if member.order is not None:
+                member.call = member.order = None
+            member.sent, member.resumes, member.cut = 0, False, True
+
+    def close(self) -> None:
+        """Lets the actors close their environments and files, then kills them."""
+        handles = [member.handle for member in self.members if member.handle is not None]
+        if not handles or not ray.is_initialized():
+            return
+        calls = [handle.close.remote() for handle in handles]
+        try:
+            ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
+        finally:
+            for member in self.members:
+                if member.handle is not None:
+                    self._dismiss(member)

@@ -1,0 +1,45 @@
+"""What the learner sends to make an actor."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+UNSENDABLE = (
+    "the policies cannot be sent to the actors ({!r}). Also pass policy_factory, a function from "
+    "the environment to new policies of the same structure."
+)
+
+
+class Plan(NamedTuple):
+    """What all actors are made from. The user's objects are pickled once, at construction."""
+
+    origin: bytes
+    policies: bytes
+    by_factory: bool
+    jit_compile: bool | None
+    sends_rows: bool
+    writer: dict[str, Any] | None  # Arguments of a `TFRecordWriter`.
+
+
+def pickled(policies: Any) -> bytes:
+    try:
+        return bytes(cloudpickle.dumps(policies))
+    except Exception as error:
+        raise TypeError(UNSENDABLE.format(error)) from error
+
+
+def writer_arguments(
+    directory: str | os.PathLike[str] | None, options: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    if directory is None:
+        if options:
+            raise ValueError("writer_options need a directory")
+        return None
+    if {"name", "overwrite", "directory"} & set(options):
+        raise ValueError("actors name their own writers, and never overwrite each other's shards")
+    path = os.fspath(directory)
+    if "://" not in path:  # Actors have working folders of their own.
+        path = os.path.abspath(os.path.expanduser(path))
+    return {"directory": path, **options}
