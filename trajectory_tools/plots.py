@@ -79,7 +79,7 @@ def returns(source: Any) -> Figure:
                 axes.plot(x, y, ".", color=f"C{i}", alpha=0.25, markersize=3, rasterized=True)
                 x, y = (np.convolve(v, np.ones(span) / span, "valid") for v in (x, y))
             # Agents often share a reward. Lines get thinner, so that none hides another.
-            width = 1.5 + 2.5 * (len(curves) - 1 - i) / len(curves)
+            width = 1.2 + (len(curves) - 1 - i) * min(1.6, 6 / len(curves))
             axes.plot(x, y, ".-" if span == 1 else "-", color=f"C{i}", lw=width, label=str(i))
     if len(curves) > _MOST_LINES:
         top.set_title(f"Mean and range for each of {len(curves)} agents")

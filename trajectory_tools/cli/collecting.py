@@ -73,7 +73,7 @@ def collect(run: Run) -> None:
         raise KeyboardInterrupt(kept) from None
     if folder.writer is None:
         raise ValueError("the run ended before any agent had a whole row. Raise --steps.")
-    console.say(f"Wrote {result.steps:,} steps to {out}; {result.episodes:,} episodes ended.")
+    console.say(f"Wrote {out}. Steps: {result.steps:,}. Whole episodes: {result.episodes:,}.")
     if 0 < len(result.returns) <= _MOST_LINES:
         lines = [[printable(agent), f"{own.mean():.5g}"] for agent, own in result.returns.items()]
         console.say(console.table(["agent", "mean return"], lines))

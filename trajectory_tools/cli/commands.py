@@ -214,7 +214,7 @@ def plot(
     source: Sources,
     kind: Annotated[Kind, Option("--kind", "-k", help="The picture.")] = Kind.returns,
     out: Annotated[
-        Path | None, Option("--out", "-o", help="A file or a folder. Default: KIND.png, here.")
+        Path | None, Option("--out", "-o", help="A file or a folder. Default: this folder.")
     ] = None,
     episode: Annotated[int | None, Option(help="Counted from 0; -1 is the last.")] = None,
     agent: Annotated[str | None, Option(help="Whose observations to show.")] = None,

@@ -78,13 +78,16 @@ class _Resolver:
         try:
             with open(path, "rb") as file:
                 config = OmegaConf.load(file)
-            if not isinstance(config, DictConfig):
+            if not isinstance(config, DictConfig) or not config:
                 raise ValueError(f"{path} must hold keys and values, such as `env: CartPole-v1`")
             return self._resolve(config, OmegaConf.to_container(config))
         except yaml.reader.ReaderError as error:
             raise ValueError(f"{path} is not UTF-8 text at byte {error.position}") from None
         except yaml.YAMLError as error:
-            raise ValueError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+            reason = " ".join(str(error).replace(f'in "{path}",', "at").split())
+            hint = ". Look there for a tab, a non-breaking space or a missing quote."
+            unseen = isinstance(error, yaml.scanner.ScannerError)
+            raise ValueError(f"{path} is not valid YAML: {reason}{hint * unseen}") from None
         except OmegaConfBaseException as error:
             reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
             raise ValueError(f"{path}, key {error.full_key}: {reason}") from None

@@ -16,7 +16,7 @@ def draw(files: Files, kind: str, out: Path | None, options: Mapping[str, Any]) 
     given = {name: value for name, value in options.items() if value is not None}
     if extra := [name for name in given if name not in inspect.signature(plot).parameters]:
         raise ValueError(f"--{extra[0]} does not apply to --kind {kind}")
-    stem = kind
+    stem = "episode" if kind == "gif" else kind
     if "agent" in given:
         given["agent"] = {str(a): a for a in files.agents}.get(given["agent"], given["agent"])
         stem += f"-{names.folder(given['agent'])}"

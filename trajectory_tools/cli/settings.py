@@ -36,7 +36,7 @@ def _flag(value: Any) -> bool:
 
 def _text(value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise ValueError("text (in YAML, put it in quotes)")
+        raise ValueError("text that is not empty")
     return value
 
 
@@ -85,7 +85,7 @@ class Settings:
 
 
 def checked(values: Mapping[Any, Any]) -> Settings:
-    """A value of None leaves its setting at the default."""
+    """None stands for the default, except that an empty policy must not mean random actions."""
     fields = {field.name: field for field in dataclasses.fields(Settings)}
     converted = {}
     for key, value in values.items():
@@ -93,7 +93,7 @@ def checked(values: Mapping[Any, Any]) -> Settings:
             close = difflib.get_close_matches(str(key).lower(), fields, 1)
             hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(fields)}."
             raise ValueError(f"unknown key {key!r}. {hint}")
-        if value is not None:
+        if value is not None or key == "policy":
             try:
                 converted[key] = fields[key].metadata["convert"](value)
             except ValueError as error:
