@@ -77,7 +77,7 @@ def test_images_of_every_layout(shape, dtype):
     titles = [axes.get_title() for axes in tt.plots.filmstrip(buffers, frames=2).axes]
     assert titles == ["step 0", "step 5"]
     movie = Image.open(io.BytesIO(tt.plots.gif(buffers).data))
-    assert (movie.n_frames, movie.size) == (6, (20, 16))
+    assert (movie.n_frames, movie.size) == (6, (160, 128))
 
 
 @pytest.mark.parametrize("others", [0, 100])

@@ -211,7 +211,9 @@ def gif(
     """An episode's image observations as an animation, thinned evenly to at most `frames`."""
     if not 0 < fps <= 50:
         raise ValueError(f"fps must be above 0 and at most 50, found {fps}")
-    first, *rest = map(Image.fromarray, _film(source, agent, episode, frames, field)[2])
+    images = _film(source, agent, episode, frames, field)[2]
+    zoom = max(160 // max(images.shape[1:3]), 1)
+    first, *rest = map(Image.fromarray, images.repeat(zoom, 1).repeat(zoom, 2))
     file = io.BytesIO()
     first.save(file, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     return Gif(file.getvalue())
