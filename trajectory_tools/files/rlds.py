@@ -1,0 +1,278 @@
+"""RLDS datasets, through TensorFlow Datasets' features. Its builders may use the network."""
+
+import contextlib
+import functools
+import json
+import os
+import posixpath
+import warnings
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_datasets as tfds
+
+from trajectory_tools.compat import Trajectory
+from trajectory_tools.files import episodes, records
+from trajectory_tools.files.conventions import LastRows
+from trajectory_tools.files.episodes import OURS, Episode, Episodic, nested, pick
+from trajectory_tools.files.series import Series
+from trajectory_tools.rows import ACTS, LONE_AGENT, STARTS
+from trajectory_tools.specs import Array, Layout, Path, Spec, map_leaves, path_name
+
+_FLAGS = ("is_first", "is_last", "is_terminal")
+_FIELDS = {*_FLAGS, "observation", "action", "reward", "discount"}
+_NAME, _TEMPLATE = "trajectories", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_template = functools.partial(tfds.core.ShardedFileTemplate, filetype_suffix="tfrecord")
+
+
+def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Hashable, Series]:
+    features = _features(posixpath.join(folder, "features.json"))
+    paths = _shards(folder, split)
+
+    def steps(group: range, decode: Callable[[bytes], Any]) -> Iterator[Any]:
+        try:
+            for payloads in records.read(paths[group], len(group)):
+                yield from map(decode, payloads)
+        except records.DamagedFile as error:
+            good = f"{error.good:,} of its {len(group):,} episodes"
+            raise ValueError(f"{paths[group]} is damaged after {good}. Copy it again.") from None
+        except (tf.errors.InvalidArgumentError, zlib.error, ValueError) as error:
+            raise ValueError(f"{paths[group]} does not fit features.json: {error}") from None
+
+    file = posixpath.join(folder, "metadata.json")
+    metadata = _load_json(file) if tf.io.gfile.exists(file) else {}
+    notes = episodes.read_notes(metadata, sum(map(len, paths)), file)
+    whole = _decoder(features)
+    if notes is not None:
+        places = episodes.places(notes.layout, _FIELDS)
+
+        def ours(group: range) -> Iterator[Episode]:
+            for found in steps(group, whole):
+                leaves = {i: pick(found, place) for i, place in places.items()}
+                yield episodes.restored(notes.layout, leaves, found[OURS]["flags"])
+
+        return {notes.agent: Episodic(notes.layout, notes.rows, notes.streams, ours)}
+
+    layout = _layout(features, posixpath.join(folder, "features.json"))
+    # Nothing records the number of steps, so one pass counts them and sees how episodes end.
+    few = {k: v for k, v in features.items() if k in _FIELDS - {"observation"}} or features
+    ends, outline = episodes.Ends(last_rows), _decoder(few)
+    for group in paths:
+        for found in steps(group, outline):
+            ends.add(found)
+
+    def theirs(group: range) -> Iterator[Episode]:
+        for found in steps(group, whole):
+            rows, flags = _rows(found, ends.acts(found))
+            yield Episode(layout.leaves(rows), flags)
+
+    return {LONE_AGENT: Episodic(layout, ends.rows, [list(paths)], theirs)}
+
+
+def _shards(folder: str, split: str | None) -> dict[range, str]:
+    """The files of a split, by the numbers of their episodes."""
+    file = posixpath.join(folder, "dataset_info.json")
+    info = _load_json(file)
+    splits = {entry["name"]: entry for entry in info.get("splits", [])}
+    split = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if split not in splits:
+        raise ValueError(f"{file} has no split {split!r}. Pass split=, one of {list(splits)}.")
+    if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
+        raise ValueError(f"{file}: its files are {kind}. Convert them to tfrecord with TFDS.")
+    counts = [int(count) for count in splits[split].get("shardLengths", [])]
+    if not sum(counts):
+        raise ValueError(f"{file}: the split {split!r} has no episode")
+    template = splits[split].get("filepathTemplate") or _TEMPLATE
+    listed = _template(".", template, info["name"], split).sharded_filenames(len(counts))
+    present = set(tf.io.gfile.listdir(folder))
+    if missing := [name for name in listed if name not in present]:
+        raise FileNotFoundError(f"{file} lists {missing[0]}, which is missing. Copy it again.")
+    prefix = f"{info['name']}-{split}.tfrecord"
+    if stray := sorted(name for name in present - set(listed) if name.startswith(prefix)):
+        fix = "To read them, add their numbers of episodes to shardLengths."
+        warnings.warn(f"{file} does not list {stray}, as after a crash. {fix}", stacklevel=2)
+    edges = np.cumsum([0, *counts]).tolist()
+    groups = zip(listed, map(range, edges, edges[1:]))
+    return {group: posixpath.join(folder, name) for name, group in groups if group}
+
+
+def _layout(fields: dict[str, Any], file: str) -> Layout:
+    def convert(info: Any, path: Path) -> Any:
+        if isinstance(info, dict):
+            return {key: convert(child, (*path, key)) for key, child in info.items()}
+        if None in info.shape or info.sequence_rank or info.dataset_lvl:
+            raise ValueError(
+                f"{file}: field {path_name(path)!r} has no fixed shape. Describe it in that file "
+                "as a Tensor or an Image of known size if it is one, or else remove it there."
+            )
+        return np.zeros((0, *info.shape), info.np_dtype)
+
+    steps = {name: convert(field.get_tensor_info(), (name,)) for name, field in fields.items()}
+    return Layout.of(_rows(steps, ends_on_action=True)[0])
+
+
+def _rows(steps: dict[str, Any], ends_on_action: bool) -> tuple[Any, Array]:
+    count = episodes.length(steps)
+    kinds, following, flags = episodes.frame(count, ends_on_action)
+    reward = map_leaves(np.array, steps.get("reward", np.full(count, np.nan, np.float32)))
+    discount = map_leaves(np.array, steps.get("discount", np.ones(count, np.float32)))
+    terminal = np.flatnonzero(steps.get("is_terminal", ()))
+    for leaf in tf.nest.flatten(discount):
+        # Where last steps act, the flag says that the step's own action ended the episode.
+        leaf[terminal if ends_on_action else terminal[terminal > 0] - 1] = 0
+        if not ends_on_action:
+            leaf[-1:] = 1
+    for leaf in () if ends_on_action else tf.nest.flatten(reward):
+        leaf[-1:] = np.nan_to_num(leaf[-1:])
+    extras = {name: value for name, value in steps.items() if name not in _FIELDS}
+    observation, action = steps["observation"], steps.get("action", ())
+    return Trajectory(kinds, observation, action, extras or (), following, reward, discount), flags
+
+
+def _load_json(file: str) -> Any:
+    try:
+        with tf.io.gfile.GFile(file, "rb") as opened:
+            return json.loads(opened.read())
+    except tf.errors.NotFoundError:
+        raise FileNotFoundError(f"{file} is missing. Copy the dataset's whole folder.") from None
+    except ValueError as error:
+        raise ValueError(f"{file} is not valid JSON ({error}). Copy it again.") from None
+
+
+def _features(file: str) -> dict[str, Any]:
+    """The features of one step. TFDS imports any class that the file names, so we look first."""
+    described = _load_json(file)
+    known = {
+        name
+        for kind in vars(tfds.features).values()
+        if isinstance(kind, type) and issubclass(kind, tfds.features.FeatureConnector)
+        for name in (f"{kind.__module__}.{kind.__name__}", *getattr(kind, "ALIASES", ()))
+    }
+    if unknown := sorted(set(_class_names(described)) - known):
+        raise ValueError(
+            f"{file} names the class {unknown[0]!r}, which is not one of TFDS's features, and code "
+            "that a dataset names is never imported. Replace it with the feature that it extends."
+        )
+    try:
+        steps = tfds.features.FeatureConnector.from_json(described)["steps"]
+        return {"observation": steps["observation"], **dict(steps.feature.items())}
+    except Exception as error:  # TFDS and protobuf raise many kinds.
+        raise ValueError(f"{file} describes no 'steps' with an 'observation': {error!r}") from None
+
+
+def _class_names(node: Any) -> Iterator[str]:
+    if isinstance(node, str) and node.lstrip().startswith(("{", "[")):  # JSON within JSON.
+        with contextlib.suppress(ValueError):
+            node = json.loads(node)
+    if isinstance(node, dict):
+        for key in ("pythonClassName", "python_class_name", "type"):
+            if isinstance(node.get(key), str):
+                yield node[key]
+        node = list(node.values())
+    for child in node if isinstance(node, list) else ():
+        yield from _class_names(child)
+
+
+def _packed(fields: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The tensors that are stored as bytes. TFDS would decode those one step at a time."""
+    for key, field in fields.items():
+        if isinstance(field, tfds.features.FeaturesDict):
+            yield from _packed(field, (*path, key))
+        elif type(field) is tfds.features.Tensor and field.to_json_content().encoding != "none":
+            yield (*path, key), field
+
+
+def _decoder(fields: dict[str, Any]) -> Callable[[bytes], dict[str, Any]]:
+    """A function from an episode's record to these fields of its steps, as arrays."""
+    packed = dict(_packed(fields))
+    zipped = {path for path, f in packed.items() if f.to_json_content().encoding == "zlib"}
+    skipped = {"steps": nested({path: tfds.decode.SkipDecoding() for path in packed})}
+    episode = tfds.features.FeaturesDict({"steps": tfds.features.Sequence(fields)})
+
+    def parse(record: Any) -> Any:
+        return episode.deserialize_example(record, decoders=skipped if packed else None)["steps"]
+
+    parsed = tf.function(parse, input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+
+    def decode(record: bytes) -> dict[str, Any]:
+        steps: dict[str, Any] = map_leaves(lambda leaf: leaf.numpy(), parsed(record))
+        for path, field in packed.items():
+            parts = pick(steps, path)
+            raw = bytearray().join(map(zlib.decompress, parts) if path in zipped else parts)
+            spec = Spec(field.shape, np.dtype(field.np_dtype))
+            if len(raw) != len(parts) * spec.nbytes:
+                raise ValueError(f"field {path_name(path)!r} is not {spec}")
+            leaf = np.frombuffer(raw, spec.dtype).reshape(len(parts), *spec.shape)
+            pick(steps, path[:-1])[path[-1]] = leaf
+        if len({len(leaf) for leaf in tf.nest.flatten(steps)}) > 1:
+            raise ValueError(f"its fields differ in length, {map_leaves(len, steps)}")
+        return steps
+
+    return decode
+
+
+def _encoding(spec: Spec) -> str:
+    if spec.dtype.kind in "fc" and spec.dtype != np.float32:
+        return "bytes"  # Without it TFDS rounds to float32.
+    return "zlib" if spec.dtype.kind in "iub" and spec.dtype.itemsize < 4 < spec.size else "none"
+
+
+def _encode(spec: Spec, leaf: Array) -> Array:
+    if (encoding := _encoding(spec)) == "none":
+        return leaf
+    parts = np.frombuffer(leaf.tobytes(), f"V{spec.nbytes}").tolist()
+    return np.array([zlib.compress(p, 1) for p in parts] if encoding == "zlib" else parts, object)
+
+
+def write(series: Mapping[Hashable, Series], directory: str) -> None:
+    for export in episodes.exports(series, directory):
+        _write(export)
+
+
+def _write(export: episodes.Export) -> None:
+    layout, places = export.layout, episodes.places(export.layout, _FIELDS)
+    specs = {place: layout.specs[i] for i, place in places.items()}
+    specs |= {(name,): Spec((), np.dtype(bool)) for name in _FLAGS}
+    specs[OURS, "flags"] = Spec((), np.dtype(np.uint8))
+    tensors = {
+        place: tfds.features.Tensor(shape=s.shape, dtype=s.dtype.type, encoding=_encoding(s))
+        for place, s in specs.items()
+    }
+    features = tfds.features.FeaturesDict({"steps": tfds.features.Dataset(nested(tensors))})
+    serializer = tfds.core.example_serializer.ExampleSerializer(features.get_serialized_info())
+
+    scratch: list[str] = []
+    size = 0
+    for (leaves, flags), opens in export.episodes():
+        # `is_last` tells readers to ignore the step's action, so only boundary rows have it.
+        filler = flags & ACTS == 0
+        stopped = np.concatenate([[False], episodes.stops(layout, leaves)[:-1]])
+        values: dict[Any, Array] = {place: leaves[i] for i, place in places.items()}
+        values |= zip([(name,) for name in _FLAGS], (flags & STARTS != 0, filler, filler & stopped))
+        values[OURS, "flags"] = flags
+        encoded = {place: _encode(specs[place], leaf) for place, leaf in values.items()}
+        payload = serializer.serialize_example({"steps": nested(encoded)})
+        size += len(payload)
+        if len(payload) > records.MAX_RECORD_BYTES:
+            raise export.refuse(("steps",), 'an episode is over 1 GiB. Use format="tfrecord".')
+        if opens:
+            scratch.append(os.path.join(export.directory, str(len(scratch))))
+        with open(scratch[-1], "ab") as file:
+            file.write(records.frame([payload]))
+
+    notes = export.notes()
+    template = _template(export.directory, _TEMPLATE, _NAME, "train")
+    for old, new in zip(scratch, template.sharded_filepaths(len(scratch))):
+        os.rename(old, new)
+    identity = tfds.core.DatasetIdentity(_NAME, tfds.core.Version("1.0.0"), export.directory, "")
+    info = tfds.core.DatasetInfo(
+        builder=identity, features=features, metadata=tfds.core.MetadataDict({OURS: notes})
+    )
+    info.set_file_format("tfrecord")
+    counts = [count for stream in export.groups for count in stream]
+    train = tfds.core.SplitInfo("train", counts, size, filename_template=template)
+    info.set_splits(tfds.core.SplitDict([train]))
+    info.write_to_directory(export.directory)
