@@ -45,9 +45,8 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
     file = posixpath.join(folder, "metadata.json")
     metadata = _load_json(file) if tf.io.gfile.exists(file) else {}
     notes = episodes.read_notes(metadata, sum(map(len, paths)), file)
-    whole = _decoder(features)
     if notes is not None:
-        places = episodes.places(notes.layout, _FIELDS)
+        places, whole = episodes.places(notes.layout, _FIELDS), _decoder(features)
 
         def ours(group: range) -> Iterator[Episode]:
             for found in steps(group, whole):
@@ -59,7 +58,7 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
     layout = _layout(features, posixpath.join(folder, "features.json"))
     # Nothing records the number of steps, so one pass counts them and sees how episodes end.
     few = {k: v for k, v in features.items() if k in _FIELDS - {"observation"}} or features
-    ends, outline = episodes.Ends(last_rows), _decoder(few)
+    ends, outline, whole = episodes.Ends(last_rows), _decoder(few), _decoder(features)
     for group in paths:
         for found in steps(group, outline):
             ends.add(found)
@@ -195,10 +194,11 @@ def _decoder(fields: dict[str, Any]) -> Callable[[bytes], dict[str, Any]]:
     def parse(record: Any) -> Any:
         return episode.deserialize_example(record, decoders=skipped if packed else None)["steps"]
 
-    parsed = tf.function(parse, input_signature=[tf.TensorSpec([], tf.string)], autograph=False)
+    # Calling the function itself would warn of retracing once several datasets have been opened.
+    parsed = tf.function(parse, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string))
 
     def decode(record: bytes) -> dict[str, Any]:
-        steps: dict[str, Any] = map_leaves(lambda leaf: leaf.numpy(), parsed(record))
+        steps: dict[str, Any] = map_leaves(lambda leaf: leaf.numpy(), parsed(tf.constant(record)))
         for path, field in packed.items():
             parts = pick(steps, path)
             raw = bytearray().join(map(zlib.decompress, parts) if path in zipped else parts)
