@@ -3,12 +3,12 @@ BIN := .venv/bin
 # TF-Agents' own pins break Jupyter, so no installer may resolve them.
 TF_AGENTS := --no-deps tf-agents==0.19.0
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak reference
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev-ready .venvs/reference/ready
+test: .venv/dev-ready reference
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 # mypy cannot follow package_dir, so it checks a built copy.
@@ -21,18 +21,24 @@ lint: .venv/dev-ready
 
 bench: .venv/dev-ready .venvs/reference/ready
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.whole_job
+	$(BIN)/python -m benchmarks.wide
+	$(BIN)/python -m benchmarks.scaling
 
 soak: .venv/dev-ready
 	$(BIN)/python -m benchmarks.soak
 
 .venv/%-ready: setup.cfg
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	$(BIN)/pip install --quiet $(TF_AGENTS)
 	touch $@
+
+# Without Python 3.11, the test that needs this environment is skipped.
+reference: $(if $(shell python3.11 --version 2>/dev/null),.venvs/reference/ready)
 
 # TF-Agents with its own pins: the reference for file compatibility, and the home of Reverb.
 .venvs/reference/ready:
 	python3.11 -m venv .venvs/reference
-	.venvs/reference/bin/pip install --quiet --no-compile tensorflow==2.15.1 'tf-agents[reverb]==0.19.0'
+	.venvs/reference/bin/pip install --quiet tensorflow==2.15.1 'tf-agents[reverb]==0.19.0'
 	touch $@

@@ -201,7 +201,13 @@ def windows_from_files(small: Workload, image: Workload) -> Iterator[Case]:
                 entry("ours.files.windows", "in memory", fits=True, **options),
                 replace(streamed, target_share=0.5),
             ],
-            [entry("peers.tf_agents_files.windows", "Dataset.window, batched filter", **options)],
+            [
+                entry("peers.tf_agents_files.windows", setup, tuned=tuned, **options)
+                for setup, tuned in (
+                    ("parallel, batched filter", True),
+                    ("filter per window", False),
+                )
+            ],
             entry("limits.arrays.gather_windows", "bare gather", **options),
             round_length=2.5,
         )

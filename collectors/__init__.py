@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     )
     from trajectory_tools.collectors.policies.models import Actor, Critic
     from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
-    from trajectory_tools.collectors.ray_driver import RayDriver
+    from trajectory_tools.collectors.remote.driver import RayDriver
     from trajectory_tools.collectors.results import Episode, Result
 else:
     __getattr__ = _lazy.exports(
@@ -38,7 +38,7 @@ else:
             "policies.models": ["Actor", "Critic"],
             "policies.parameter_noise": ["ParameterNoise"],
             "labels": ["Labels"],
-            "ray_driver": ["RayDriver"],
+            "remote.driver": ["RayDriver"],
             "results": ["Episode", "Result"],
             "wrappers": ["wrappers"],
         },

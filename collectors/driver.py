@@ -72,7 +72,7 @@ class MultiAgentDriver:
         self._resume()
         self._tick(None, self.deterministic)
         self._settle()
-        return self._result(before)
+        return self.take_result(before)
 
     def run(
         self,
@@ -98,13 +98,13 @@ class MultiAgentDriver:
         with (
             deferred_interrupt() as interrupted,
             contextlib.closing(bar),
-            contextlib.closing(self._ticks(steps, episodes, stop, deterministic)) as ticks,
+            contextlib.closing(self.ticks(steps, episodes, stop, deterministic)) as ticks,
         ):
             for ended in ticks:
                 bar.update(self.steps - before, ended)
                 if interrupted:
                     break
-        return self._result(before)
+        return self.take_result(before)
 
     def episodes(
         self,
@@ -123,7 +123,7 @@ class MultiAgentDriver:
         ledger, yielded = self._ledger, 0
         ledger.keeps_rows, ledger.finished = True, []
         try:
-            with contextlib.closing(self._ticks(None, count, stop, deterministic)) as ticks:
+            with contextlib.closing(self.ticks(None, count, stop, deterministic)) as ticks:
                 for ended in ticks:
                     if ended > yielded:
                         self._settle()
@@ -142,7 +142,8 @@ class MultiAgentDriver:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _result(self, steps_before: int) -> Result:
+    def take_result(self, steps_before: int) -> Result:
+        """The episodes that have ended since the last result. `ticks` and this make up `run`."""
         finished, self._ledger.finished = tuple(self._ledger.finished), []
         return Result(self.steps - steps_before, finished)
 
@@ -156,7 +157,7 @@ class MultiAgentDriver:
         self._acting = self._observe(self._copies.reset(self._seed), None)
         self.env.user = self._token
 
-    def _ticks(
+    def ticks(
         self, steps: int | None, episodes: int | None, stop: StopFlag | None, greedy: bool | None
     ) -> Generator[int, None, None]:
         """Ticks until a limit is reached, yielding how many episodes have ended."""

@@ -107,8 +107,8 @@ class _Lockstep:
         self._queue = block.take(order[np.arange(len(order)) - firsts.repeat(counts) >= ready])
         if len(self._queue.marks) > _MOST_QUEUED:
             raise ValueError(
-                f"agent {self._agent!r}: over {_MOST_QUEUED:,} rows wait for copies in which it has "
-                "none, because its observer needs one from each. Use a tt.ReplayBuffer."
+                f"agent {self._agent!r}: over {_MOST_QUEUED:,} rows wait for copies in which it "
+                "has none, because its observer needs one from each. Use a tt.ReplayBuffer."
             )
         for turn in range(ready):
             real = turn < counts

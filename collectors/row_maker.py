@@ -48,11 +48,12 @@ class RowMaker:
         )  # fmt: skip
         # Where each leaf of a row comes from: a field of the records, or a leaf of the choices.
         numbers = range(len(chosen))
+        infos = info.unflatten(numbers[self.actions :])
         origins = Trajectory(
             (),
             spec.observation.unflatten(spec.observation_fields),
             spec.action.unflatten(numbers[: self.actions]),
-            _info(info.unflatten(numbers[self.actions :]), spec.extras.unflatten(spec.extra_fields)),
+            _info(infos, spec.extras.unflatten(spec.extra_fields)),
             (), (), (),
         )  # fmt: skip
         self._origins = self.layout.leaves(origins)[1:-3]

@@ -28,7 +28,7 @@ class Statistics:
 
 
 def statistics(source: sources.Source | Part, **options: Any) -> Any:
-    """`Statistics`, or a dict of them by agent. NaN and the filler of boundary rows do not count."""
+    """`Statistics`, or a dict of them by agent. NaN and boundary rows' filler do not count."""
     part = Part.of(source, **options)
     found = {
         agent: _of_series(series, part.share)
@@ -60,7 +60,7 @@ class _Moments:
         self.count += count
 
     @property
-    def std(self) -> Array:
+    def std(self) -> Any:
         return np.sqrt(self.squares / np.maximum(self.count, 1))
 
 

@@ -90,7 +90,7 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
         def take(count: int) -> Batch:
             counts, order = random.multinomial(count, weights), random.permutation(count)
             batches = [leaves(number, int(n)) for number, n in enumerate(counts) if n]
-            return tree.unflatten([np.concatenate(leaf)[order] for leaf in zip(*batches)])  # type: ignore[return-value]
+            return tree.unflatten([np.concatenate(leaf)[order] for leaf in zip(*batches)])
 
         return take
 

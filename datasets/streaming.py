@@ -112,7 +112,7 @@ class _Pool:
                 parts.append(self._fetch(len(self._waiting)))
             self._fill()
         last = self._fetch(count)
-        return optree.tree_map(lambda *x: np.concatenate(x), *parts, last) if parts else last  # type: ignore[return-value,arg-type]
+        return optree.tree_map(lambda *x: np.concatenate(x), *parts, last) if parts else last
 
     def _fetch(self, count: int) -> Batch:
         ids, self._waiting = self._waiting[:count], self._waiting[count:]

@@ -1,4 +1,4 @@
-"""Runs under TF-Agents' own pins: reads our shard with its loader, and writes it with its writer."""
+"""Runs under TF-Agents' own pins: reads our shard, and writes it again."""
 
 import sys
 

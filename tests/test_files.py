@@ -16,7 +16,7 @@ from tests import twin
 from tests.twin import assert_same, episode, every_item, example, stack, whole
 from trajectory_tools import collectors, datasets
 
-THEIR_DTYPES = ["float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16"]
+THEIR_DTYPES = [np.dtype(code).name for code in "efdbhiqBH"]
 HERE = Path(__file__).parent
 
 
@@ -171,8 +171,9 @@ def test_a_gap_between_shards_is_never_bridged(tmp_path):
 KILLED = """
 import itertools, os, sys, time, numpy as np, trajectory_tools as tt
 from tests.twin import random_stream, stack
-tt.TFRecordWriter(sys.argv[1] + "/warm").add_batch(stack([next(random_stream(np.random.default_rng(0), 0))]))
 random = np.random.default_rng(0)
+with tt.TFRecordWriter(sys.argv[1] + "/warm") as writer:
+    writer.add_batch(stack([next(random_stream(random, 0))]))
 for trial in range(12):
     if child := os.fork():
         while not os.path.exists(f"{sys.argv[1]}/{trial}.log"):
@@ -182,7 +183,8 @@ for trial in range(12):
         os.wait()
         continue
     streams = [random_stream(np.random.default_rng(i), i, cuts=False) for i in range(3)]
-    writer = tt.TFRecordWriter(f"{sys.argv[1]}/{trial}", shard_bytes=3000, compression=[None, "gzip"][trial % 2])
+    options = {"shard_bytes": 3000, "compression": [None, "gzip"][trial % 2]}
+    writer = tt.TFRecordWriter(f"{sys.argv[1]}/{trial}", **options)
     for tick in itertools.count(1):
         writer.add_batch(stack([next(stream) for stream in streams]))
         if tick % 5 == 0:

@@ -26,9 +26,10 @@ from tf_agents.networks.q_network import QNetwork
 import trajectory_tools as tt
 from tests.toys import Counter
 from trajectory_tools import collectors, datasets
-from trajectory_tools.collectors import ray_cluster, ray_weights
-from trajectory_tools.collectors.ray_cluster import ray
-from trajectory_tools.collectors.ray_pace import Pace
+from trajectory_tools.collectors.remote import cluster as ray_cluster
+from trajectory_tools.collectors.remote import weights as ray_weights
+from trajectory_tools.collectors.remote.cluster import ray
+from trajectory_tools.collectors.remote.pace import Pace
 from trajectory_tools.rows import ENDS, JOINT
 
 PATIENCE = 150
@@ -337,8 +338,6 @@ def test_bad_arguments_start_nothing(options):
 
 
 def test_without_ray_the_message_names_the_extra():
-    code = (
-        "import sys; sys.modules['ray'] = None\nfrom trajectory_tools.collectors import ray_cluster"
-    )
+    code = "import sys; sys.modules['ray'] = None\nfrom trajectory_tools.collectors.remote import cluster"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=PATIENCE)
-    assert b"trajectory-tools[ray]" in done.stderr
+    assert b"`ray` extra" in done.stderr

@@ -54,7 +54,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         return agent in self._buffers and self._buffers[agent].store.ring is not None
 
     def get(self, agent: Hashable, default: Any = None) -> Any:
-        return self[agent] if agent in self else default
+        return dict(self).get(agent, default)
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter([agent for agent in list(self._buffers) if agent in self])
@@ -76,7 +76,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
             if not self:
                 raise ValueError("the buffers are empty and know no agent yet. Collect first.")
             batches = {agent: buffer.sample(view, batch_size) for agent, buffer in self.items()}
-            return tuple({a: batch[i] for a, batch in batches.items()} for i in (0, 1))  # type: ignore[return-value]
+            return tuple({a: batch[i] for a, batch in batches.items()} for i in (0, 1))
         check_count("batch_size", batch_size)
         readers, key = self._joint.store.readers, (view, *self)
         if key not in readers:

@@ -34,17 +34,16 @@ class ReplayBuffer(Saveable):
     def __init__(
         self,
         data_spec: Any = None,
-        capacity: int = 100_000,
+        capacity: float = 100_000,
         seed: int | None = 0,
         *,
         priorities: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,
         agent: Hashable = None,
     ) -> None:
-        if isinstance(capacity, float) and capacity.is_integer():
-            capacity = int(capacity)
-        check_count("capacity", capacity)
-        self.store = Store(capacity, seed, priorities, directory, agent)
+        whole = isinstance(capacity, float) and capacity.is_integer()  # As in 1e6.
+        check_count("capacity", int(capacity) if whole else capacity)
+        self.store = Store(int(capacity), seed, priorities, directory, agent)
         if data_spec is not None:
             self.store.declare(Layout(data_spec))
 

@@ -28,7 +28,7 @@ _CAUSES = {
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One kind of fault, where it first occurs. Rows count from 0, in the order of `datasets.rows`."""
+    """One kind of fault, where it first occurs. Rows count from 0, in stream order."""
 
     agent: Hashable
     row: int
@@ -166,7 +166,7 @@ class _Inspection:
             yield problem
 
 
-def _rows(flags: Array) -> Array:
+def _rows(flags: Array) -> Any:
     return flags.reshape(len(flags), -1).any(axis=1)
 
 

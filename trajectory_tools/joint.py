@@ -2,7 +2,7 @@
 
 The view is applied to the joint stream, which has a row for each environment step. Each agent's
 rows are then looked up by (episode, step). A step is drawn only if as many rows are found as the
-joint stream counted, so a row that was evicted, or is not complete yet, never passes for an absence.
+joint stream counted, so an evicted or unfinished row never passes for an absence.
 """
 
 import dataclasses
@@ -114,7 +114,7 @@ class JointReader(Reader):
             super().refuse_empty()
         raise ValueError(
             f"no valid joint item for {self.view}: no environment step has a valid item for every "
-            f"agent that took part, among {list(self._agents)}. Include all agents, or collect more."
+            f"agent that took part, among {list(self._agents)}. Include all agents."
         )
 
     def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
@@ -127,7 +127,7 @@ class JointReader(Reader):
         for agent, ids in self._rows(anchors)[1].items():
             items[agent], mask = self._read_agent(self._agents[agent], ids)
             present = (ids != ABSENT).any(axis=1)
-            infos[agent] = JointInfo(*shared[:3], mask, present, *states)
+            infos[agent] = JointInfo._make([*shared[:3], mask, present, *states])
         return items, infos
 
     def _read_agent(self, reader: Reader, ids: Array) -> tuple[Any, Array]:

@@ -62,7 +62,9 @@ def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endle
         blocks = tf.data.Dataset.from_tensors(key).repeat().map(_plain(next_block))
         if not endless:
             blocks = blocks.take_while(_plain(lambda alive, _: tf.size(alive) > 0))
-        return blocks.flat_map(_plain(_slices)) if most > 1 else blocks.map(_second)
+        if most > 1:
+            blocks = blocks.flat_map(_slices).filter(_first)
+        return blocks.map(_second)
 
     def start() -> Array:
         return _key_for(_Cursor(parts, batch_size, most))
@@ -84,8 +86,9 @@ def _plain(function: Callable[..., Any]) -> Any:
 _first, _second = _plain(lambda alive, _: alive), _plain(lambda _, batch: batch)
 
 
-def _slices(alive: Any, block: Any) -> Any:
-    return tf.data.Dataset.from_tensor_slices((alive, block)).take_while(_first).map(_second)
+@_plain
+def _slices(*block: Any) -> Any:
+    return tf.data.Dataset.from_tensor_slices(block)
 
 
 def _shared(count: int, dtype: Any) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ try:
     from matplotlib.patches import Patch, Rectangle
     from PIL import Image
 except ModuleNotFoundError as error:
-    raise ImportError("plots need Matplotlib: pip install 'trajectory-tools[plot]'") from error
+    raise ImportError("plots need Matplotlib: install the `plot` extra") from error
 
 _MOST_LINES, _MOST_NAMES, _MOST_VALUES, _LEAST_SIDE = 10, 30, 16, 16
 _KINDS = {FIRST: "FIRST", MID: "MID", LAST: "LAST"}

@@ -26,7 +26,8 @@ class Info(NamedTuple):
     mask: Any  # Shaped like `ids`; false on padding.
 
 
-Batch = tuple[Any, Any]
+Batch = Any
+"""`(items, info)`."""
 
 
 class Reader:
@@ -52,8 +53,9 @@ class Reader:
         """Which of these rows anchor an item now."""
         with self.store.lock:
             ring, anchors = self.store.known_ring(), self.store.anchors(self.rule)
-            held = (ids >= ring.oldest) & (ids < ring.written)
-            return held & (anchors.valid[ids % ring.capacity] != 0)
+            held: Array = (ids >= ring.oldest) & (ids < ring.written)
+            held &= anchors.valid[ids % ring.capacity] != 0
+            return held
 
     def choose(self, count: int, random: Array | None) -> tuple[Array, Array, Array]:
         """Random anchors, with their probabilities and weights. Call with the lock held."""

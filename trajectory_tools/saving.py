@@ -42,7 +42,7 @@ class Saveable(Trackable, abc.ABC):  # type: ignore[misc]
         """The stores that these agents' saved rows go into."""
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes rows, priorities and random state to one file, which is replaced only when whole."""
+        """Writes rows, priorities and random state to a file, replacing it only once whole."""
         path = os.fspath(path)
         folder, name = os.path.split(os.path.abspath(path))
         os.makedirs(folder, exist_ok=True)
@@ -183,7 +183,8 @@ def _save_in_checkpoint(trackables: dict[str, Saveable], file_prefix: Any) -> li
     """Writes one chunk a file; TensorFlow then merges them into the checkpoint by renaming."""
     if not tf.executing_eagerly():
         raise RuntimeError("a checkpoint with a replay buffer must be saved outside tf.function")
-    base, prefixes = f"{file_prefix.numpy().decode()}-{uuid.uuid4().hex}/rows", []
+    base = f"{file_prefix.numpy().decode()}-{uuid.uuid4().hex}/rows"
+    prefixes: list[Any] = []
     for owner, buffers in trackables.items():
         chunks = _chunks(buffers)
         while group := _next_group(chunks):

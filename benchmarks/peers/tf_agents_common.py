@@ -17,8 +17,9 @@ def spec(load: Workload) -> Trajectory:
 
 
 def filter_episodes(windows: Trajectory) -> Trajectory:
-    """Fills the front of each `[B, T]` window with the first frame of its last episode."""
-    steps = tf.range(windows.step_type.shape[1])
+    """Fills the front of a `[T]` or `[B, T]` window with the first frame of its last episode."""
+    axis = windows.step_type.shape.rank - 1
+    steps = tf.range(windows.step_type.shape[axis])
     starts = tf.where(windows.step_type == data.FIRST, steps, 0)
-    chosen = tf.maximum(steps, tf.reduce_max(starts, axis=1, keepdims=True))
-    return tf.nest.map_structure(lambda leaf: tf.gather(leaf, chosen, batch_dims=1), windows)
+    chosen = tf.maximum(steps, tf.reduce_max(starts, axis=axis, keepdims=True))
+    return tf.nest.map_structure(lambda leaf: tf.gather(leaf, chosen, batch_dims=axis), windows)

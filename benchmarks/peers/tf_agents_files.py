@@ -51,8 +51,8 @@ def read(load: Workload, parallel_reads: int | None) -> Work:
     return reading.passes(load, rows.batch(reading.BLOCK_ROWS))
 
 
-def windows(load: Workload, length: int) -> Work:
-    """`Dataset.window` over all shards in parallel, with one filter call for each batch."""
+def windows(load: Workload, length: int, tuned: bool) -> Work:
+    """`Dataset.window`. If `tuned`, on all shards in parallel and with a filter for each batch."""
     paths = files.written_by_tf_agents(load)
     decode = example_encoding.get_example_decoder(spec(load))
 
@@ -63,6 +63,9 @@ def windows(load: Workload, length: int) -> Work:
 
     def start():
         shards = tf.data.Dataset.from_tensor_slices(paths).repeat()
+        if not tuned:
+            spans = shards.flat_map(cut).map(lambda rows: filter_episodes(trajectory(rows)))
+            return iter(spans.shuffle(SHUFFLED_WINDOWS).batch(load.batch_size, True).prefetch(2))
         spans = shards.interleave(cut, len(paths), num_parallel_calls=2)
         batches = spans.shuffle(SHUFFLED_WINDOWS).batch(load.batch_size, drop_remainder=True)
         return iter(batches.map(lambda rows: filter_episodes(trajectory(rows))).prefetch(2))

@@ -26,7 +26,7 @@ class _Team:
 
     def __init__(self, env: Any, agents: Sequence[Hashable] | None) -> None:
         self.observed, self.acted = env.time_step_spec().observation, env.action_spec()
-        self.outer = (int(env.batch_size),) if env.batched else ()
+        self.outer: tuple[int, ...] = (int(env.batch_size),) if env.batched else ()
         by_name = all(isinstance(spec, Mapping) for spec in (self.observed, self.acted))
         by_name = by_name and set(self.observed) == set(self.acted)
         if agents and not (by_name and set(agents) == set(self.observed)):
@@ -62,9 +62,9 @@ class _Team:
         rewards = self._each("reward", step.reward)
         if self.guessed and len(self.names) > 1 and rewards[0] is rewards[1] and np.any(kinds[0]):
             raise ValueError(
-                f"observations and actions are dicts of {self.names}, but the reward is one number. "
-                f"Pass agents={self.names} if they are agents that share it, or agents=() if they "
-                "are the parts of one agent."
+                f"observations and actions are dicts of {self.names}, but the reward is one "
+                f"number. Pass agents={self.names} if they are agents that share it, or "
+                "agents=() if they are the parts of one agent."
             )
         observations = [step.observation[a] for a in self.names] or [step.observation]
         return list(zip(kinds, rewards, discounts, observations))
@@ -157,7 +157,7 @@ class _Many(Batched):
             for agent, (_, reward, discount, seen) in zip(self._team.agents, parts):
                 self.put(agent, self._all, MID, reward, discount, seen)
             return self.commit(self._all, over=False)
-        resting: Array = ~was.any(axis=0)
+        resting: Any = ~was.any(axis=0)
         now = self._live = kinds != LAST
         if (was & (kinds == FIRST)).any() or not (kinds == FIRST).any(axis=0)[resting].all():
             raise ValueError(

@@ -25,6 +25,7 @@ from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, T
 from trajectory_tools.specs import Array
 
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
+_COMMAND = (sys.executable, "-X", "faulthandler", "-c", _START)
 
 
 class WorkerError(RuntimeError):
@@ -37,8 +38,7 @@ class _Worker:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-X", "faulthandler", "-c", _START]
-                + [str(theirs.fileno()), str(os.getpid()), *sys.path],
+                [*_COMMAND, str(theirs.fileno()), str(os.getpid()), *sys.path],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is the driver's to handle.
@@ -155,7 +155,7 @@ def serve() -> None:
                     copies = pickle.loads(request)()
                     reply = copies.size, copies.traits
                 else:
-                    reply = _answer(copies, told, *request)  # type: ignore[assignment]
+                    reply = _answer(copies, told, *request)
             except BaseException:
                 failure = traceback.format_exc()
             pipe.send_bytes(pickle.dumps((failure, reply), pickle.HIGHEST_PROTOCOL))

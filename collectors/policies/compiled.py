@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
 
 from trajectory_tools.collectors.policies.seats import Graph
@@ -65,7 +66,7 @@ def _seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _typed(raw: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
-    if dtype == bool:
+    if dtype.kind == "b":
         return tf.reshape(raw, shape) != 0
     wide = (dtype.itemsize,) * (dtype.itemsize > 1)
     return tf.bitcast(tf.reshape(raw, shape + wide), dtype)
@@ -93,15 +94,13 @@ class CompiledCall:
     def __call__(self, inputs: list[list[Array]], seed: Array) -> list[list[Array]]:
         parts = [seed.tobytes(), *[array.tobytes() for own in inputs for array in own]]
         packed = np.frombuffer(b"".join(parts), np.uint8)
-        if self._function is None:
-            raw = self._first_call(inputs, packed)
-        else:
-            raw = self._run(packed)
+        raw = self._first_call(inputs, packed) if self._function is None else self._run(packed)
         return [[np.ndarray(s, dtype, raw, at) for s, dtype, at in own] for own in self._outputs]
 
     def _run(self, packed: Array) -> Array:
         # The public call spends longer on its arguments than small policies take to run.
-        output = self._function._call_flat([tf.constant(packed)], self._captured)
+        inputs = [tf.constant(packed), *self._captured]
+        (output,) = execute.execute(self._name, 1, inputs, None, context.context())
         return output.numpy()  # type: ignore[no-any-return]
 
     def _first_call(self, inputs: list[list[Array]], packed: Array) -> Array:
@@ -110,7 +109,7 @@ class CompiledCall:
                 lambda x: self._trace(x, inputs), jit_compile=jit, autograph=False
             )
             self._function = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
-            self._captured = self._function.captured_inputs
+            self._name, self._captured = self._function.name, self._function.captured_inputs
             try:
                 return self._run(packed)
             except BaseException:

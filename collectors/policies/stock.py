@@ -63,7 +63,13 @@ class _GraphSeats(Seats):
             self.info = Layout(policy.info_spec)
         else:
             steps = map_leaves(tf.constant, self._fields(np.zeros(size, spec.dtype)))
-            step = policy.action(self._time_step(steps), policy.get_initial_state(size))
+            try:
+                step = policy.action(self._time_step(steps), policy.get_initial_state(size))
+            except (ValueError, TypeError) as error:
+                raise ValueError(
+                    "the saved policy does not take this environment's observations, "
+                    f"{spec.observation.describe()}, in batches of {size}"
+                ) from error
             self.info = Layout.of(step.info)
         self._chosen = len(spec.action.specs) + len(self.info.specs)
         self.graph = self._graph

@@ -86,6 +86,10 @@ class Evidence:
         self.of_real |= bool((last & real).any())
 
     @property
+    def is_enough(self) -> bool:
+        return self.verdict is not None and FIRST in self.kinds
+
+    @property
     def verdict(self) -> LastRows | None:
         return "filler" if self.of_filler else "real" if self.of_real else None
 
@@ -170,10 +174,8 @@ class Annotator:
         began = np.maximum.accumulate(np.where(starts, np.arange(count), -1 - self._step))
         marks["step"] = np.arange(count) - began
         self._count += int(number[-1])
-        self._over, self._episode, self._step = (
-            bool(ends[-1]),
-            *marks[["episode", "step"]][-1].item(),
-        )
+        self._over = bool(ends[-1])
+        self._episode, self._step = int(marks["episode"][-1]), int(marks["step"][-1])
         if self._repair or known == {FIRST}:
             first = (marks["flags"] & STARTS != 0) & ~last
             rows = rows._replace(step_type=np.where(first, FIRST, kinds).astype(kinds.dtype))

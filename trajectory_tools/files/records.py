@@ -21,7 +21,7 @@ from trajectory_tools.store.native import kernel
 
 MAX_RECORD_BYTES = 1 << 30
 FRAME_BYTES = 16
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = 2 << 20
 
 
 class DamagedFile(ValueError):
@@ -55,28 +55,64 @@ def frame(payloads: list[bytes]) -> bytes:
     return b"".join(parts)
 
 
+def _open(path: str) -> Any:
+    return tf.io.gfile.GFile(path, "rb") if "://" in path else open(path, "rb")  # noqa: SIM115
+
+
 def is_gzip(path: str) -> bool:
     """A plain record's length can start with gzip's magic number, but then its checksum fits."""
-    with tf.io.gfile.GFile(path, "rb") as file:
+    with _open(path) as file:
         start = file.read(12)
     return bool(start[:2] == b"\x1f\x8b" and start != _header(int.from_bytes(start[:8], "little")))
 
 
-def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:
-    """Yields checked payloads a few megabytes at a time, `limit` of them if it is given."""
+class Chunk:
+    """The whole records that some bytes start with. Their lengths are checked; the rest on demand."""
+
+    def __init__(self, path: str, before: int, data: bytes, most: int) -> None:
+        self._path, self._before, self._data = path, before, data
+        starts, lengths, length_sums, self._sums = _scan(np.frombuffer(data, np.uint8), most)
+        distinct = np.unique(lengths)
+        expected = _checksums(distinct.view("V8").tolist())[distinct.searchsorted(lengths)]
+        self.count = int(np.append(length_sums != expected, True).argmax())
+        self._starts, self._ends = starts[: self.count], (starts + lengths)[: self.count]
+        self.used = int(self._ends[-1]) + 4 if self.count else 0
+
+    def fault(self) -> str:
+        """What is wrong with the record after these, if it is more than incomplete."""
+        header = self._data[self.used : self.used + 12]
+        length = int.from_bytes(header[:8], "little")
+        if len(header) == 12 and header != _header(length):
+            return "a record's length has a bad checksum (is this a TFRecord file?)"
+        if len(header) == 12 and length > MAX_RECORD_BYTES:
+            return f"a record claims {length:,} bytes, over the limit of 1 GiB"
+        return ""
+
+    def payloads(self, count: int | None = None) -> Iterator[list[bytes]]:
+        """Yields the sound ones among the first `count`, and then raises if there are others."""
+        data, starts, ends = self._data, self._starts[:count].tolist(), self._ends[:count].tolist()
+        payloads = [data[start:end] for start, end in zip(starts, ends)]
+        good = int(np.append(_checksums(payloads) != self._sums[: len(payloads)], True).argmax())
+        if good:
+            yield payloads[:good]
+        if good < len(payloads):
+            raise DamagedFile(self._path, self._before + good, "a record has a bad checksum")
+
+
+def chunks(path: str, limit: int | None = None) -> Iterator[Chunk]:
+    """Yields records a few megabytes at a time, `limit` of them if it is given."""
     good, rest, wanted = 0, b"", CHUNK_BYTES
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(tf.io.gfile.GFile(path, "rb"))
+        file = stack.enter_context(_open(path))
         if is_gzip(path):
             file = stack.enter_context(gzip.GzipFile(fileobj=file))
         while good != limit:
             more, cause = _read_up_to(file, wanted)
             data = rest + more
-            payloads, used, problem = _split(data, len(data) if limit is None else limit - good)
-            if payloads:
-                yield payloads
-            good, rest = good + len(payloads), data[used:]
-            cause = problem or cause
+            chunk = Chunk(path, good, data, len(data) if limit is None else limit - good)
+            if chunk.count:
+                yield chunk
+            good, rest, cause = good + chunk.count, data[chunk.used :], chunk.fault() or cause
             if not cause and not more and (rest or limit is not None):
                 cause = "the file is cut short"
             if cause and good != limit:
@@ -84,6 +120,11 @@ def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:
             if not more:
                 return
             wanted = max(CHUNK_BYTES, len(rest))  # Doubles while a long record is incomplete.
+
+
+def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:
+    """Yields checked payloads, a chunk at a time."""
+    return (payloads for chunk in chunks(path, limit) for payloads in chunk.payloads())
 
 
 def _read_up_to(file: Any, size: int) -> tuple[bytes, str]:
@@ -98,25 +139,6 @@ def _read_up_to(file: Any, size: int) -> tuple[bytes, str]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         return b"".join(parts), f"its gzip stream is cut or damaged ({error})"
     return b"".join(parts), ""
-
-
-def _split(data: bytes, most: int) -> tuple[list[bytes], int, str]:
-    """The sound records that `data` starts with, the bytes they take, and any fault after them."""
-    starts, lengths, length_sums, sums = _scan(np.frombuffer(data, np.uint8), most)
-    payloads = [data[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist())]
-    distinct, index = np.unique(lengths, return_inverse=True)
-    expected = _checksums(distinct.view("V8").tolist())[index]
-    bad = np.flatnonzero((length_sums != expected) | (sums != _checksums(payloads)))
-    if len(bad):
-        return payloads[: bad[0]], 0, "a record has a bad checksum"
-    used = int(lengths.sum()) + FRAME_BYTES * len(lengths)
-    if len(data) - used >= 12:
-        length = int.from_bytes(data[used : used + 8], "little")
-        if data[used : used + 12] != _header(length):
-            return payloads, used, "a record's length has a bad checksum (is this a TFRecord file?)"
-        if length > MAX_RECORD_BYTES:
-            return payloads, used, f"a record claims {length:,} bytes, over the limit of 1 GiB"
-    return payloads, used, ""
 
 
 @kernel

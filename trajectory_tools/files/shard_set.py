@@ -209,7 +209,7 @@ class ShardSet:
     def _extend(
         self, agent: Hashable, stream: _Stream, payloads: list[bytes], starts: Array
     ) -> None:
-        """A shard ends at its size limit, or with the first episode that ends in its last quarter."""
+        """A shard ends at its size limit, or at an episode's end in its last quarter."""
         limit = self._shard_bytes
         if self._keep_bytes is not None:
             limit = min(limit, self._keep_bytes // (4 * len(self._streams)))

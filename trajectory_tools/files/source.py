@@ -66,12 +66,12 @@ class Files:
         for one in self.paths:
             for found, kind in self._search(one) if tf.io.gfile.isdir(one) else [(one, "")]:
                 others.append((found, kind)) if kind else files.append(found)
-        if others and len(files) + len(others) > 1:
-            folders = [folder for folder, _ in others]
-            raise ValueError(f"{path} holds several datasets, such as {folders[:3]}. Name one.")
-        if others:
-            self.series = format_module(others[0][1]).read(others[0][0], split, last_rows)
-        else:
+        for folder, kind in others:
+            own = format_module(kind).read(folder, split, last_rows)
+            if files or own.keys() & self.series.keys():
+                raise ValueError(f"{path} holds several datasets, such as {folder}. Name one.")
+            self.series |= own
+        if not others:
             self._add_shards(list(dict.fromkeys(files)), salvage, last_rows)
         if not self.agents:
             raise FileNotFoundError(f"{path} holds no experience: no TFRecord, RLDS or Minari data")
@@ -109,7 +109,7 @@ class Files:
                 yield path, ""
 
     def _entries(self, folder: str) -> dict[str, tuple[Entry, bool]]:
-        """What the manifests in a folder say of each shard, and whether it may have been deleted."""
+        """What a folder's manifests say of each shard, and whether it may have been deleted."""
         if folder not in self._listed:
             self._listed[folder] = {}
             try:
@@ -133,7 +133,7 @@ class Files:
             try:
                 if not tf.io.gfile.exists(path):
                     raise FileNotFoundError(
-                        f"{path} is in the manifest but missing. Pass salvage=True to read the rest."
+                        f"{path} is in the manifest but missing. salvage=True reads the rest."
                     )
                 shard = tfrecord.examine(path, entry, salvage)
             except (FileNotFoundError, tf.errors.NotFoundError):

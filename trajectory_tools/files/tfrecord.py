@@ -18,7 +18,8 @@ from trajectory_tools.files.manifest import Entry
 from trajectory_tools.files.series import Chain, Series
 from trajectory_tools.files.sidecar import Sidecar
 from trajectory_tools.rows import ACTS, BREAK, ENDS, FIRST, MARK, STARTS, Block
-from trajectory_tools.specs import Layout
+from trajectory_tools.specs import Array, Layout
+from trajectory_tools.store.helper import meanwhile
 
 _POSITION, _FLAGS = MARKS.index("position"), MARKS.index("flags")
 
@@ -51,10 +52,15 @@ def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
         shard.starts_episode = entry.starts_episode
         return shard
     try:
-        for payloads in records.read(path, None if entry is None else entry.rows):
-            _survey(shard, payloads)
-            shard.rows += len(payloads)
+        for chunk in records.chunks(path, None if entry is None else entry.rows):
+            # Once the kind of its rows is plain, the rest of a shard need only be counted.
+            known = shard.rows and (shard.kind.ours or shard.evidence.is_enough)
+            for payloads in chunk.payloads() if salvage or not known else ():
+                if not known:
+                    _survey(shard, payloads)
+            shard.rows += chunk.count
     except records.DamagedFile as damage:
+        shard.rows = damage.good
         if not salvage:
             raise
         warnings.warn(f"{path} is damaged; reading its first {damage.good:,} rows", stacklevel=2)
@@ -121,16 +127,14 @@ class Shards(Series):
             shard, done = self.shards[number], 0
             last_rows = self._last_rows or shard.evidence.verdict or self._usual
             annotator.start_shard(number, Convention(last_rows, self._kinds))
-            for payloads in _payloads(shard):
-                leaves = decoder.to_arrays(shard.path, payloads, shard.kind)
-                done += len(payloads)
+            for leaves in _decoded(shard):
+                count = len(leaves[0])
+                done += count
                 if not shard.kind.ours:
                     is_end = number == group[-1] and done == shard.rows
-                    yield annotator.block(
-                        shard.kind.layout.unflatten(leaves), len(payloads), is_end
-                    )
+                    yield annotator.block(shard.kind.layout.unflatten(leaves), count, is_end)
                     continue
-                marks = np.zeros(len(payloads), MARK)
+                marks = np.zeros(count, MARK)
                 for name, column in zip(MARKS[2:], leaves.pop().T[2:]):
                     marks[name] = column
                 marks["flags"] &= ACTS | STARTS | ENDS | BREAK
@@ -153,12 +157,22 @@ def _row_layout(kind: Sidecar) -> Layout:
     return kind.layout if kind.ours else conventions.row_layout(kind.layout)
 
 
-def _payloads(shard: Shard) -> Iterator[list[bytes]]:
+def _decoded(shard: Shard) -> Iterator[list[Array]]:
+    """TensorFlow parses one chunk while the next is read and checked."""
+    parsing = None
     try:
-        yield from records.read(shard.path, shard.rows)
-    except tf.errors.NotFoundError:
+        for payloads in records.read(shard.path, shard.rows):
+            parsed, parsing = (
+                parsing,
+                meanwhile(decoder.to_arrays, shard.path, payloads, shard.kind),
+            )
+            if parsed is not None:
+                yield parsed()
+    except (FileNotFoundError, tf.errors.NotFoundError):
         if not shard.may_vanish:
             raise FileNotFoundError(f"{shard.path} was deleted while it was being read") from None
+    if parsing is not None:
+        yield parsing()
 
 
 def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:

@@ -12,7 +12,16 @@ import optree
 
 from trajectory_tools.rows import ACTS, ENDS
 from trajectory_tools.specs import Array, Spec
-from trajectory_tools.store.native import address, copy, kernel, long_kernel, memzero, prefetch
+from trajectory_tools.store.helper import meanwhile
+from trajectory_tools.store.native import (
+    address,
+    copy,
+    kernel,
+    long_kernel,
+    memzero,
+    prefetch,
+    recycled,
+)
 from trajectory_tools.store.ring import AFTER, BEFORE, OLDEST, TERMINAL, Ring, slot_of
 
 ABSENT = np.iinfo(np.int64).min
@@ -25,6 +34,7 @@ IDS = 3  # The row's id; -1 if absent.
 MASK = 4  # Whether the cell is a real row.
 
 _ALIGNMENT = 64  # TensorFlow takes arrays on this boundary without a copy.
+_SHARED_BYTES = 2 << 20  # From here on, a second thread earns its keep.
 _TILE = 64  # Cells fetched from memory ahead of their copy.
 _OWN_SPECS = {IDS: Spec((), np.dtype(np.int64)), MASK: Spec((), np.dtype(bool))}
 
@@ -63,8 +73,15 @@ class Plan:
         self._lines = _cache_lines(self._table)
 
     def run(self, ring: Ring, grid: Array) -> Any:
-        raw = np.empty(self._size + _ALIGNMENT, np.uint8)
-        start = _gather(grid, self._table, self._lines, ring.data, ring.counters, raw)
+        size = self._size + _ALIGNMENT
+        raw = np.empty(size, np.uint8) if size < _SHARED_BYTES else recycled(size)
+        shared, count = (grid, self._table, self._lines, ring.data, ring.counters, raw), len(grid)
+        if self._size < _SHARED_BYTES:
+            start = _gather(0, count, *shared)
+        else:
+            second_half = meanwhile(_gather, count // 2, count, *shared)
+            start = _gather(0, count // 2, *shared)
+            second_half()
         leaves = [np.ndarray(shape, dtype, raw, start + at) for shape, dtype, at in self._arrays]
         for i, pick in self._texts:
             ids = leaves[i]
@@ -90,17 +107,20 @@ def _cache_lines(table: Array) -> Array:
 
 @long_kernel
 def _gather(
-    grid: Array, table: Array, lines: Array, data: Array, counters: Array, raw: Array
-) -> int:
+    begin: int, count: int,
+    grid: Array, table: Array, lines: Array, data: Array, counters: Array, raw: Array,
+) -> int:  # fmt: skip
+    """Fills in the items from `begin` up to `count`. Returns where in `raw` the outputs start."""
     capacity, row_bytes = data.shape
     origin = counters[OLDEST] - counters[OLDEST] % capacity
     start = -address(raw) % _ALIGNMENT
-    count, columns = grid.shape
+    words = raw[start : start + len(raw) - _ALIGNMENT].view(np.int64)
+    columns = grid.shape[1]
     tile = max(_TILE // max(columns, 1), 1)
     cells = grid.reshape(-1)
     sources = np.empty(count * columns, np.int64)
-    ready = 0
-    for first in range(0, count, tile):
+    ready = begin * columns
+    for first in range(begin, count, tile):
         stop = min(first + tile, count)
         while ready < min(stop + tile, count) * columns:
             cell = cells[ready]
@@ -127,10 +147,11 @@ def _gather(
                         raw[np.uintp(at + j)] = cells[base + np.uintp(j)] >= 0
                     at += width
                 elif mode == IDS:
-                    ids = raw[at : at + 8 * width].view(np.int64)
                     for j in range(width):
                         cell = cells[base + np.uintp(j)]
-                        ids[j] = -1 if cell == ABSENT else max(cell, ~cell)
+                        words[np.uintp((at - start >> 3) + j)] = (
+                            -1 if cell == ABSENT else max(cell, ~cell)
+                        )
                     at += 8 * width
                 else:
                     for j in range(width):

@@ -1,5 +1,6 @@
 """Memory and machine-level helpers for the compiled loops."""
 
+import collections
 import mmap
 import os
 import sys
@@ -18,7 +19,9 @@ from trajectory_tools.specs import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
-_HUGE_PAGES_FROM = 8 << 20
+_HUGE_PAGES_FROM = 4 << 20
+_MOST_SPARE_BYTES = 32 << 20
+_spare: collections.deque[Any] = collections.deque(maxlen=3)
 _BYTES = ir.IntType(8).as_pointer()
 
 
@@ -47,6 +50,21 @@ def reserve(shape: tuple[int, ...], dtype: Any, directory: str | None = None) ->
     else:
         memory = _map_file(directory, size)
     return np.ndarray(shape, dtype, memory)
+
+
+def recycled(size: int) -> Array:
+    """Uninitialised bytes, in the memory of a dead array if one fits: fresh pages cost more than
+    filling them does. The memory is spare again once no view of the result is left."""
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        memory = None
+    if memory is None or not size <= len(memory) <= 2 * size:
+        memory = reserve((size,), np.uint8).base
+    array: Array = np.ndarray((size,), np.uint8, memory)
+    if size <= _MOST_SPARE_BYTES:
+        weakref.finalize(array, _spare.append, memory).atexit = False
+    return array
 
 
 def _map_file(directory: str, size: int) -> mmap.mmap:

@@ -87,11 +87,11 @@ class Ring:
 
     @property
     def written(self) -> int:
-        return self.counters.item(WRITTEN)  # type: ignore[no-any-return]
+        return self.counters.item(WRITTEN)
 
     @property
     def oldest(self) -> int:
-        return self.counters.item(OLDEST)  # type: ignore[no-any-return]
+        return self.counters.item(OLDEST)
 
     def __len__(self) -> int:
         return self.written - self.oldest

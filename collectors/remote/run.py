@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from trajectory_tools.collectors.ray_fleet import Fleet, Member
+from trajectory_tools.collectors.remote.fleet import Fleet, Member
 from trajectory_tools.collectors.results import Episode, Result
 
 _ORDER_STEPS = 1 << 16  # An actor reports sooner, after a short time or a few megabytes.

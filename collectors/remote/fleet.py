@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trajectory_tools.collectors.ray_actor import Collector, Order, Report
-from trajectory_tools.collectors.ray_cluster import check_connected, ray
-from trajectory_tools.collectors.ray_plan import Plan
+from trajectory_tools.collectors.remote.actor import Collector, Order, Report
+from trajectory_tools.collectors.remote.cluster import check_connected, ray
+from trajectory_tools.collectors.remote.plan import Plan
 from trajectory_tools.specs import Array
 
 POLL_SECONDS = 0.05

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import cloudpickle
 import tensorflow as tf
 
-from trajectory_tools.collectors import ray_weights
+from trajectory_tools.collectors.remote.weights import assign
 from trajectory_tools.collectors.driver import MultiAgentDriver
 from trajectory_tools.collectors.envs.batch import Environment
-from trajectory_tools.collectors.ray_cluster import ray
-from trajectory_tools.collectors.ray_plan import UNSENDABLE, Plan
+from trajectory_tools.collectors.remote.cluster import ray
+from trajectory_tools.collectors.remote.plan import UNSENDABLE, Plan
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.files.writer import TFRecordWriter
 from trajectory_tools.rows import Block
@@ -87,12 +87,12 @@ class Collector:
     def collect(self, order: Order, weights: dict[str, Array] | None) -> Report:
         driver = self._driver
         if weights is not None:
-            ray_weights.assign(self._policies, weights)
+            assign(self._policies, weights)
         if not order.resumes:
             self._end_ticks()
         if order.cut:
             driver.env.user = None
-            driver._result(0)
+            driver.take_result(0)
             self._outbox.take()
         driver.steps = order.total
         if order.steps:
@@ -105,7 +105,7 @@ class Collector:
         # One run of the driver spans all the orders of a run by episodes. Starting it again for
         # each would choose anew which episodes count, and so favour short ones.
         if self._ticks is None:
-            self._ticks = self._driver._ticks(None, order.episodes, None, order.deterministic)
+            self._ticks = self._driver.ticks(None, order.episodes, None, order.deterministic)
             self._owed = order.episodes
         due = time.monotonic() + (_REPORT_SECONDS if self._writer is None else _FLUSH_SECONDS)
         for ended in self._ticks:
@@ -128,7 +128,9 @@ class Collector:
         if self._writer is not None:
             self._writer.flush()  # The learner hears of no episode that a kill could still lose.
         node = ray.get_runtime_context().get_node_id()
-        return Report(self._driver._result(steps_before), self._outbox.take(), os.getpid(), node)
+        return Report(
+            self._driver.take_result(steps_before), self._outbox.take(), os.getpid(), node
+        )
 
     def close(self) -> None:
         self._stack.close()

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import cloudpickle
 
-from trajectory_tools.collectors import ray_cluster, ray_plan, ray_weights
+from trajectory_tools.collectors.remote import cluster, weights
+from trajectory_tools.collectors.remote.plan import Plan, pickled, writer_arguments
 from trajectory_tools.collectors.envs.batch import Environment
 from trajectory_tools.collectors.envs.make import make_env
 from trajectory_tools.collectors.observers import Outlets
@@ -20,10 +21,10 @@ from trajectory_tools.collectors.progress import (
     check_limits,
     deferred_interrupt,
 )
-from trajectory_tools.collectors.ray_actor import Report
-from trajectory_tools.collectors.ray_fleet import POLL_SECONDS, ActorStatus, Fleet, Member
-from trajectory_tools.collectors.ray_pace import Pace
-from trajectory_tools.collectors.ray_run import Run
+from trajectory_tools.collectors.remote.actor import Report
+from trajectory_tools.collectors.remote.fleet import POLL_SECONDS, ActorStatus, Fleet, Member
+from trajectory_tools.collectors.remote.pace import Pace
+from trajectory_tools.collectors.remote.run import Run
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.views import check_count
 
@@ -71,7 +72,7 @@ class RayDriver:
         jit_compile: bool | None = None,
     ) -> None:
         check_count("actors", actors)
-        writer = ray_plan.writer_arguments(directory, writer_options or {})
+        writer = writer_arguments(directory, writer_options or {})
         self._pace = Pace(samples_per_insert, warmup_steps, slack_steps)
         self.env: Environment = env if isinstance(env, Environment) else make_env(env)
         if policies is None and policy_factory is not None:
@@ -80,12 +81,10 @@ class RayDriver:
         self.steps = 0  # Of all actors. Schedules follow it; set it when resuming.
         self._outlets = Outlets(buffers, observers, self.env.copies.traits.several_agents)
         self._outlets.check_agents(self.env.agents)
-        ray_weights.read(policies)  # Refuses unbuilt models before anything has started.
-        plan = ray_plan.Plan(
+        weights.read(policies)  # Refuses unbuilt models before anything has started.
+        plan = Plan(
             cloudpickle.dumps(self.env.origin),
-            ray_plan.pickled(policies)
-            if policy_factory is None
-            else cloudpickle.dumps(policy_factory),
+            pickled(policies) if policy_factory is None else cloudpickle.dumps(policy_factory),
             policy_factory is not None,
             jit_compile,
             buffers is not None or observers not in ((), []),
@@ -95,7 +94,7 @@ class RayDriver:
         self._error: BaseException | None = None
         self._stopping, self._closed = threading.Event(), False
         with contextlib.ExitStack() as stack:
-            private = stack.enter_context(ray_cluster.connection(address))
+            private = stack.enter_context(cluster.connection(address))
             # On our own cluster nothing competes for cores, and no driver should wait for one.
             options = {"num_cpus": 0 if private else 1, "scheduling_strategy": "SPREAD"}
             self._fleet = fleet = Fleet(
@@ -174,7 +173,7 @@ class RayDriver:
         """Gives the actors the current weights for their next blocks. Returns their version."""
         self._check_open()
         self._raise_failure()
-        return self._fleet.publish(ray_weights.read(self.policies))
+        return self._fleet.publish(weights.read(self.policies))
 
     def stop(self) -> Result:
         """Takes in the blocks under way, and returns all that was collected since `start`."""

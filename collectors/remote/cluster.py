@@ -11,7 +11,7 @@ try:
     import ray as ray
 except ImportError as error:
     raise ImportError(
-        "RayDriver needs Ray. Install the `ray` extra: pip install 'trajectory-tools[ray]'"
+        "RayDriver needs Ray. Install trajectory-tools with its `ray` extra."
     ) from error
 
 # Ray asks the cloud's metadata service about any TPU that it finds, so it is told of none.

@@ -1,0 +1,61 @@
+"""Runs every code block of the manual, every notebook, and the demo, at a small size."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```(python|bash|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
+]
+
+
+def run(folder, *command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        command, cwd=folder, env=os.environ | {"PATH": path}, text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    blocks = BLOCK.findall(page.read_text())
+    for language, code in blocks:
+        if language == "yaml":
+            (tmp_path / code.split()[1]).write_text(code)
+    for language, command in (("bash", ["bash", "-e"]), ("python", [sys.executable])):
+        if script := "\n".join(code for own, code in blocks if own == language):
+            (tmp_path / "page").write_text(script)
+            run(tmp_path, *command, "page")
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_the_links_of_a_page_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("NOTEBOOK_SCALE", "0.02")
+    monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.delenv("TF_USE_LEGACY_KERAS")
+    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=200)
+    assert any(cell.get("outputs") for cell in notebook.cells)
+
+
+def test_the_demo_runs(tmp_path):
+    printed = run(tmp_path, sys.executable, ROOT / "examples/demo.py", "--rounds", "3")
+    assert len(re.findall(r"(random|trained|cloned) +-\d+", printed)) == 3
+    assert (tmp_path / "build/demo/returns.png").stat().st_size > 5000
