@@ -150,7 +150,7 @@ def main():
         parts = [1000 * statistics.median(own[name][part] for own in turns) for part in PARTS]
         ratios = [sum(own[name].values()) / sum(own["ours"].values()) for own in turns]
         print(
-            f"| {name} | {' | '.join(f'{ms:.0f}' for ms in parts)} | {parts[1] / sum(parts[1:]):.1%} "
+            f"| {name} | {' | '.join(f'{ms:.0f}' for ms in parts)} | {parts[1] / sum(parts):.1%} "
             f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
         )
 

@@ -14,6 +14,7 @@ from trajectory_tools.files.series import Series
 from trajectory_tools.rows import ACTS, JOINT
 from trajectory_tools.specs import Array
 from trajectory_tools.store.anchors import Share, in_share
+from trajectory_tools.store.native import kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,29 +40,51 @@ def statistics(source: sources.Source | Part, **options: Any) -> Any:
 
 
 class _Moments:
+    """Sums are of distances from the first value, so that a large mean costs no precision."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.count, self.mean, self.squares = np.zeros(shape), np.zeros(shape), np.zeros(shape)
-        self.min, self.max = np.full(shape, np.inf), np.full(shape, -np.inf)
+        self._table = np.zeros((6, int(np.prod(shape))))
+        rows = (row.reshape(shape) for row in self._table)
+        self.count, self._first, self._sum, self._squares, self.min, self.max = rows
+        self.min[...], self.max[...] = np.inf, -np.inf
 
     def add(self, values: Array) -> None:
-        """Merges a block's moments with those so far, which loses no precision to a large mean."""
-        values = values.astype(np.float64)
-        self.min = np.fmin(self.min, np.fmin.reduce(values, initial=np.inf))
-        self.max = np.fmax(self.max, np.fmax.reduce(values, initial=-np.inf))
-        missing = np.isnan(values)
-        values[missing] = 0
-        count = len(values) - missing.sum(axis=0)
-        mean = values.sum(axis=0) / np.maximum(count, 1)
-        values -= mean
-        values[missing] = 0
-        gap, total = mean - self.mean, np.maximum(self.count + count, 1)
-        self.squares += np.square(values).sum(axis=0) + gap**2 * self.count * count / total
-        self.mean += gap * count / total
-        self.count += count
+        values = (
+            values.astype(np.float32)
+            if values.dtype.kind not in "iub" and values.itemsize < 4
+            else values
+        )
+        _accumulate(values.real.reshape(len(values), self.count.size), self._table)
+
+    @property
+    def mean(self) -> Any:
+        return self._first + self._sum / np.maximum(self.count, 1)
 
     @property
     def std(self) -> Any:
-        return np.sqrt(self.squares / np.maximum(self.count, 1))
+        count = np.maximum(self.count, 1)
+        return np.sqrt(np.maximum(self._squares / count - (self._sum / count) ** 2, 0))
+
+
+@kernel
+def _accumulate(values: Array, table: Array) -> None:
+    count, first, total, squares, low, high = (
+        table[0],
+        table[1],
+        table[2],
+        table[3],
+        table[4],
+        table[5],
+    )
+    for row in values:
+        for i in range(len(row)):
+            value = np.float64(row[i])
+            if value == value:
+                first[i] = first[i] if count[i] else value
+                count[i] += 1
+                total[i] += value - first[i]
+                squares[i] += (value - first[i]) ** 2
+                low[i], high[i] = min(low[i], value), max(high[i], value)
 
 
 def _of_series(series: Series, share: Share) -> Statistics:

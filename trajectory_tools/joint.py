@@ -16,6 +16,7 @@ from trajectory_tools.rows import ACTS, LAST
 from trajectory_tools.specs import Array
 from trajectory_tools.store.anchors import CROSS, WHOLE, Share
 from trajectory_tools.store.gather import ABSENT
+from trajectory_tools.store.native import kernel
 from trajectory_tools.store.store import Store, locked
 from trajectory_tools.views import Transitions, View
 
@@ -59,14 +60,14 @@ class JointReader(Reader):
         cells = self.view.grid(ring, anchors) if self._by_step else anchors[:, None]
         books = ring.books(np.maximum(cells, 0))
         missing, rows = books["peers"] * (cells >= 0).astype(int), {}
+        keys = books["episode"].copy(), np.where(cells >= 0, books["step"], -1)
         for agent, reader in self._agents.items():
-            ids = np.where(cells >= 0, reader.store.find(books["episode"], books["step"]), ABSENT)
-            held = ids != ABSENT
-            if not self._by_step:
-                acts = held & (reader.store.known_ring().books(ids)["flags"] & ACTS != 0)
-                held &= ~acts | reader.are_valid(ids)
-                ids[~acts] = ABSENT
-            missing -= held
+            ids = reader.store.find(*keys)
+            if self._by_step:
+                missing -= ids != ABSENT
+            else:
+                valid = reader.store.anchors(reader.rule).valid
+                _keep_anchors(ids[:, 0], missing[:, 0], reader.store.known_ring().book, valid)
             rows[agent] = ids
         return ~missing.any(axis=1), rows
 
@@ -87,8 +88,10 @@ class JointReader(Reader):
     def draw(self, count: int, random: Array | None = None) -> Batch:
         with locked(self.stores):
             ids, probabilities, weights = self.choose(count, random)
-            wanting = np.flatnonzero(~self._rows(ids)[0])
-            tries = 0
+            complete, rows = self._rows(ids)
+            if complete.all():
+                return self._assemble(super().read(ids, probabilities, weights), rows)
+            wanting, tries = np.flatnonzero(~complete), 0
             while len(wanting):
                 tries += 1
                 if tries == _TRIES and not self._any_can_be_drawn():
@@ -97,7 +100,7 @@ class JointReader(Reader):
                 good = np.flatnonzero(self._rows(more)[0])[: len(wanting)]
                 places, wanting = wanting[: len(good)], wanting[len(good) :]
                 ids[places], probabilities[places] = more[good], chances[good]
-            if tries and self.store.settings is not None:
+            if self.store.settings is not None:
                 weights = (
                     probabilities.min() / probabilities
                 ) ** self.store.settings.current_beta()
@@ -118,13 +121,17 @@ class JointReader(Reader):
         )
 
     def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
-        steps, shared = super().read(anchors, probabilities, weights)
+        steps = super().read(anchors, probabilities, weights)
+        return self._assemble(steps, self._rows(anchors)[1])
+
+    def _assemble(self, batch: Batch, rows: dict[Hashable, Array]) -> Batch:
+        steps, shared = batch
         if isinstance(self.view, Transitions):
             states = steps.time_step.observation, steps.next_time_step.observation
         else:
             states = steps.observation, ()
         items, infos = {}, {}
-        for agent, ids in self._rows(anchors)[1].items():
+        for agent, ids in rows.items():
             items[agent], mask = self._read_agent(self._agents[agent], ids)
             present = (ids != ABSENT).any(axis=1)
             infos[agent] = JointInfo._make([*shared[:3], mask, present, *states])
@@ -133,6 +140,11 @@ class JointReader(Reader):
     def _read_agent(self, reader: Reader, ids: Array) -> tuple[Any, Array]:
         """An absent agent gets zeros, and the step type LAST, which stock agents give no loss."""
         ring, grid = reader.store.known_ring(), ids
+        if ids.min(initial=0) != ABSENT:
+            items, _, mask = reader.gather(
+                ring, ids if self._by_step else reader.view.grid(ring, ids[:, 0])
+            )
+            return items, mask
         if not self._by_step:
             present = ids[:, 0] != ABSENT
             lines = reader.view.grid(ring, ids[present, 0])
@@ -142,3 +154,15 @@ class JointReader(Reader):
         for step in items[::2] if isinstance(self.view, Transitions) else [items]:
             step.step_type[found < 0] = LAST
         return items, mask
+
+
+@kernel
+def _keep_anchors(ids: Array, missing: Array, book: Array, valid: Array) -> None:
+    """Counts each row that is a valid anchor or a boundary row. The latter is an absence."""
+    for i in range(len(ids)):
+        if ids[i] != ABSENT:
+            slot = ids[i] % len(book)
+            if book[slot].flags & ACTS:
+                missing[i] -= valid[slot]
+            else:
+                missing[i], ids[i] = missing[i] - 1, ABSENT

@@ -1,6 +1,7 @@
 """Nests of specs, and the check of values against them. Imports no TensorFlow."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ class Spec:
 
     @property
     def size(self) -> int:
-        return int(np.prod(self.shape, dtype=object))
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -113,6 +114,7 @@ class Layout:
         self.unflatten: Callable[[Any], Any] = self._tree.unflatten
         self.row_bytes = sum(spec.nbytes for spec in self.specs)
         self._has_text = any(spec.is_text for spec in self.specs)
+        self._description = {name: str(spec) for name, spec in zip(self.names, self.specs)}
         self._signatures: dict[tuple[int, ...], list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -133,11 +135,18 @@ class Layout:
         return [i for i, path in enumerate(self.paths) if path[: len(prefix)] == prefix]
 
     def describe(self) -> dict[str, str]:
-        return {name: str(spec) for name, spec in zip(self.names, self.specs)}
+        return self._description
 
     def difference(self, other: "Layout") -> str | None:
         """Says where `other` departs from this layout. Bounds do not count."""
-        return None if other is self else difference(self.describe(), other.describe())
+        expected, found = self._description, other._description
+        for name in () if expected == found else expected | found:
+            if expected.get(name) != found.get(name):
+                return (
+                    f"field {name!r}: expected {expected.get(name, 'no such field')}, "
+                    f"found {found.get(name, 'no such field')}"
+                )
+        return None
 
     def leaves(self, nest: Any) -> list[Any]:
         """Flattens by key, never by position. Raises ValueError on another structure."""
@@ -189,17 +198,6 @@ class Layout:
             array = np.asarray(leaf, dtype) if dtype != TEXT else array  # Python numbers.
         self.check_dtype(index, array.dtype)
         return array
-
-
-def difference(expected: dict[str, str], found: dict[str, str]) -> str | None:
-    """The first field in which two results of `Layout.describe` differ."""
-    for name in expected | found:
-        if expected.get(name) != found.get(name):
-            return (
-                f"field {name!r}: expected {expected.get(name, 'no such field')}, "
-                f"found {found.get(name, 'no such field')}"
-            )
-    return None
 
 
 def _match(spec: Any, value: Any, path: Path) -> Iterator[Any]:

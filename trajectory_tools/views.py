@@ -10,12 +10,12 @@ import optree
 
 from trajectory_tools import frames
 from trajectory_tools.compat import PolicyStep, TimeStep, Trajectory, Transition
+from trajectory_tools.returns import fold
 from trajectory_tools.rows import ACTS, ENDS, FIRST, LAST, MID, STARTS
 from trajectory_tools.specs import Array, Layout, path_name
 from trajectory_tools.store import gather
 from trajectory_tools.store.anchors import CROSS, PAD, SHORTEN, WHOLE, Rule
 from trajectory_tools.store.gather import ABSENT, BLANK, REPEAT, ZEROS, Pick
-from trajectory_tools.store.native import kernel
 from trajectory_tools.store.ring import MAX_CAPACITY, MAX_DEPTH, REAL_ENDS, TERMINAL, Ring
 
 Padding = Literal["repeat", "zeros"]
@@ -215,61 +215,14 @@ class Transitions(View):
             terminal = ring.books(np.maximum(grid[:, -1], 0))["flags"] & TERMINAL != 0
             next_step.step_type[terminal & (grid[:, now + self.n_step] < 0)] = LAST
         if self.n_step > 1:
-            next_step = self._fold(next_step, grid[:, now:])
+            outcome = fold(next_step.reward, next_step.discount, grid, now, float(self.gamma or 0))
+            next_step = TimeStep(next_step.step_type, *outcome, next_step.observation)
         if self.join_channels:
             step, next_step = (
                 s._replace(observation=optree.tree_map(frames.join_channels, s.observation))
                 for s in (step, next_step)
             )
         return Transition(step, action, next_step)
-
-    def _fold(self, step: Any, cells: Array) -> Any:
-        def table(values: Array) -> Array:
-            size = int(np.prod(values.shape[2:])) if values.ndim > 2 else 1
-            return values.reshape(len(values), self.n_step, size).astype(np.float64)
-
-        def like(values: Array, folded: Array) -> Array:
-            dtype = values.dtype if values.dtype.kind == "f" else np.float32
-            return folded.astype(dtype).reshape(values.shape[:1] + values.shape[2:])
-
-        discounts = table(step.discount)
-        factors, discount = _discount_factors(discounts, cells, float(self.gamma or 0))
-
-        def total(rewards: Array) -> Array:
-            return like(rewards, _discounted_sum(table(rewards), factors))
-
-        reward = optree.tree_map(total, step.reward)
-        return TimeStep(step.step_type, reward, like(step.discount, discount), step.observation)
-
-
-@kernel
-def _discount_factors(discounts: Array, cells: Array, gamma: float) -> tuple[Array, Array]:
-    """What each step's reward counts for, and the discount at the horizon."""
-    factors, final = np.zeros(discounts.shape), np.zeros(discounts[:, 0].shape)
-    for i in range(len(discounts)):
-        for part in range(discounts.shape[2]):
-            factor = 1.0
-            for step in range(discounts.shape[1]):
-                if cells[i, step] < 0:
-                    break
-                factors[i, step, part] = factor
-                final[i, part] = factor * discounts[i, step, part]
-                factor = final[i, part] * gamma
-    return factors, final
-
-
-@kernel
-def _discounted_sum(rewards: Array, factors: Array) -> Array:
-    if factors.shape[2] != 1 and factors.shape[2] != rewards.shape[2]:
-        raise ValueError("n-step returns need one discount a row, or one for each reward")
-    total = np.zeros(rewards[:, 0].shape)
-    for i in range(len(rewards)):
-        for step in range(rewards.shape[1]):
-            for part in range(rewards.shape[2]):
-                factor = factors[i, step, min(part, factors.shape[2] - 1)]
-                if factor:  # A filler reward may be NaN.
-                    total[i, part] += factor * rewards[i, step, part]
-    return total
 
 
 @dataclasses.dataclass(frozen=True)

@@ -176,26 +176,27 @@ def _decoded(shard: Shard) -> Iterator[list[Array]]:
 
 
 def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:
-    size = min(max(records.CHUNK_BYTES // max(kind.layout.row_bytes, 1), 1), 4096)
+    size = min(max(2 * records.CHUNK_BYTES // max(kind.layout.row_bytes, 1), 1), 4096)
     plain = tf.autograph.experimental.do_not_convert
-    ending = tf.data.Dataset.from_tensors(b"")
+    ending = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
 
     def blocks(path: Any, compression: Any, rows: Any) -> Any:
-        # TensorFlow's own error would not name the file, so damage shows as an empty record.
-        found = tf.data.TFRecordDataset(path, compression, 1 << 20).ignore_errors()
-        return (
-            found.concatenate(ending)
-            .take(rows)
-            .batch(size)
-            .enumerate()
-            .map(plain(lambda number, payloads: (path, number * size, payloads)))
+        # TensorFlow's own error would not name the file, so damage shows as a short block.
+        found = tf.data.TFRecordDataset(path, compression, 1 << 20).take(rows).batch(size)
+        found = found.ignore_errors().concatenate(ending)
+        starts = tf.data.Dataset.range(0, rows, size)
+        return tf.data.Dataset.zip(starts, found).map(
+            plain(lambda at, block: (path, rows, at, block))
         )
 
-    def decode(path: Any, before: Any, payloads: Any) -> Any:
+    def decode(path: Any, total: Any, before: Any, payloads: Any) -> Any:
         count = tf.size(payloads, tf.int64)
-        start, end = records.damage_message("", "\n", "a bad checksum or a cut").split("\n")
-        message = tf.strings.join([path, start, tf.strings.as_string(before + count - 1), end])
-        with tf.control_dependencies([tf.Assert(payloads[-1] != b"", [message])]):
+        template = records.damage_message("{}", "at least {}", "a bad checksum or a cut")
+        start, middle, end = template.split("{}")
+        message = tf.strings.join([start, path, middle, tf.strings.as_string(before), end])
+        with tf.control_dependencies(
+            [tf.Assert(count == tf.minimum(total - before, size), [message])]
+        ):
             leaves = decoder.decode(tf.identity(payloads), kind)
         rows = kind.layout.unflatten(leaves[: len(kind.layout.specs)])
         rows = rows if kind.ours else conventions.as_trajectory(rows, count, tf)

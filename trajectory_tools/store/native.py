@@ -20,7 +20,7 @@ from trajectory_tools.specs import Array
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
 _HUGE_PAGES_FROM = 4 << 20
-_MOST_SPARE_BYTES = 32 << 20
+_MOST_SPARE_BYTES = 128 << 20
 _spare: collections.deque[Any] = collections.deque(maxlen=3)
 _BYTES = ir.IntType(8).as_pointer()
 
