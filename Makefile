@@ -27,6 +27,7 @@ bench: .venv/dev-ready .venvs/reference/ready
 
 soak: .venv/dev-ready
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.peaks
 
 .venv/%-ready: setup.cfg
 	test -d .venv || $(PYTHON) -m venv .venv

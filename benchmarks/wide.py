@@ -188,16 +188,39 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         if "buffers" in parts:
             table(
-                ["Items a second", "Transitions", "3-step stacks", "Windows(4)", "The same, tf.data",
-                 "Single pass", "Prioritised stacks, tf.data", "Episodes, rows", "Rows added singly"],
+                [
+                    "Items a second",
+                    "Transitions",
+                    "3-step stacks",
+                    "Windows(4)",
+                    "The same, tf.data",
+                    "Single pass",
+                    "Prioritised stacks, tf.data",
+                    "Episodes, rows",
+                    "Rows added singly",
+                ],
                 (list(buffer_line(scratch, *shape)) for shape in SHAPES),
-            )  # fmt: skip
+            )
         if "files" in parts:
             table(
-                ["Rows a second", "export", "load", "check", "statistics", "rows", "save",
-                 "To RLDS", "From RLDS", "To Minari", "From Minari"],
-                (list(files_line(scratch, *shape)) for shape in dict.fromkeys(s[:3] for s in SHAPES)),
-            )  # fmt: skip
+                [
+                    "Rows a second",
+                    "export",
+                    "load",
+                    "check",
+                    "statistics",
+                    "rows",
+                    "save",
+                    "To RLDS",
+                    "From RLDS",
+                    "To Minari",
+                    "From Minari",
+                ],
+                (
+                    list(files_line(scratch, *shape))
+                    for shape in dict.fromkeys(s[:3] for s in SHAPES)
+                ),
+            )
         if "collecting" in parts:
             crowds = [(f"{n} agents", functools.partial(Crowd, n), 1) for n in (2, 20, 100)]
             others = [
@@ -205,10 +228,16 @@ def main():
                 ("8 tic-tac-toes", tictactoe_v3.env, 8),
             ]
             table(
-                ["Microseconds", "A tick, random", "A tick, shared critic", "The same, collect_step",
-                 "256 transitions of each agent", "The same, aligned"],
+                [
+                    "Microseconds",
+                    "A tick, random",
+                    "A tick, shared critic",
+                    "The same, collect_step",
+                    "256 transitions of each agent",
+                    "The same, aligned",
+                ],
                 (list(collecting_line(*case)) for case in crowds + others),
-            )  # fmt: skip
+            )
         if "start" in parts:
             table(["Start-up", "Seconds"], start_up(scratch))
 

@@ -239,7 +239,7 @@ class MultiAgentDriver:
         try:
             self._ledger.settle(upcoming)
         except BaseException:  # Some rows may be lost, so no episode may carry on past them.
-            self._ledger.cut()
+            self._ledger.cut(intact=False)
             self.env.user, self._acting = None, {}
             raise
 

@@ -29,14 +29,16 @@ class Ledger:
         self._outlets.deliver({agent: maker.join(None, 0)[0]})
         self.makers[agent] = maker
 
-    def cut(self) -> None:
-        """Leaves the open episodes unfinished for good."""
+    def cut(self, intact: bool = True) -> None:
+        """Leaves the open episodes unfinished for good. `intact` says that no row was lost."""
         # Ids are unique across drivers by their high bits. Splits use the low ones, from the seed.
         self._first_episode = secrets.randbits(30) << 32 | int(self._numbering.integers(1 << 30))
         self._returns: dict[int, dict[Hashable, tuple[float, float]]] = {}
         self._rows: dict[int, dict[Hashable, list[Block]]] = {}
-        for maker in self.makers.values():
-            maker.cut()
+        for agent, maker in self.makers.items():
+            boundaries = maker.cut()
+            if intact and len(boundaries.marks):
+                self._outlets.close_episodes(agent, boundaries)
 
     def settle(self, upcoming: Mapping[Hashable, Array]) -> None:
         """Delivers every complete row."""

@@ -22,6 +22,7 @@ class Outlets:
         listed = observers if isinstance(observers, list | tuple) else [observers]
         self._targets = [(buffers, True)] * (buffers is not None) + [(o, False) for o in listed]
         self._outlets: list[dict[Hashable, list[Deliver]]] = [{} for _ in self._targets]
+        self._owners: dict[int, Hashable] = {}
 
     def deliver(self, blocks: Mapping[Hashable, Block]) -> None:
         """An agent's first block, which may be empty, declares it."""
@@ -55,22 +56,39 @@ class Outlets:
                         f"agent {agent!r} has no buffer among {list(target)}"
                     ) from None
                 return []
-            return [
-                _outlet(one, agent) for one in (own if isinstance(own, list | tuple) else [own])
-            ]
-        if not self._several:
-            return [_outlet(target, agent)]
-        if hasattr(getattr(target, "__self__", target), "add_batch") or compat.is_metric(target):
-            raise ValueError(
-                f"agents cannot share {target!r}. Give each its own, in a dict by agent name."
-            )
+            listed = own if isinstance(own, list | tuple) else [own]
+            return [self._outlet_for(one, agent) for one in listed]
+        if not self._several or _keeps_lanes(target):
+            return [self._outlet_for(target, agent)]
         return [_outlet(lambda rows: target({agent: rows}), agent)]
+
+    def _outlet_for(self, target: Any, agent: Hashable) -> Deliver:
+        outlet = _outlet(target, agent)
+        if isinstance(outlet, _Lockstep) and _keeps_lanes(target):
+            if self._owners.setdefault(id(getattr(target, "__self__", target)), agent) != agent:
+                raise ValueError(
+                    f"agents cannot share {target!r}. Give each its own, in a dict by agent name."
+                )
+        return outlet
+
+    def close_episodes(self, agent: Hashable, boundaries: Block) -> None:
+        """Other buffers know nothing of cuts, so they get a boundary row, as for a time limit."""
+        for outlet in (outlet for outlets in self._outlets for outlet in outlets.get(agent, ())):
+            if isinstance(outlet, _Lockstep):
+                outlet(boundaries)
+
+
+def _keeps_lanes(target: Any) -> bool:
+    return hasattr(getattr(target, "__self__", target), "add_batch") or compat.is_metric(target)
 
 
 def _outlet(target: Any, agent: Hashable) -> Deliver:
     owner = getattr(target, "__self__", target)
     if isinstance(owner, ReplayBuffer):
-        return owner.store.add_block
+        # Agents may share a buffer, as they may share a network, but never a stream.
+        return lambda block: owner.store.add_block(
+            block._replace(writer=f"{block.writer}/{agent!r}")
+        )
     if isinstance(owner, Sink):
         return lambda block: owner.add_block(agent, block)
     call = getattr(target, "add_batch", target)

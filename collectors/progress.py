@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -24,12 +25,14 @@ def check_limits(steps: int | None, episodes: int | None, stop: StopFlag | None)
 
 
 class Progress:
-    """A bar that suits terminals and notebooks. If `shown` is None, it appears after a second."""
+    """A bar that suits terminals and notebooks. If `shown` is None, it appears there after 1 s."""
 
     def __init__(self, steps: int | None, episodes: int | None, shown: bool | None) -> None:
         self._by_episodes = steps is None and episodes is not None
         self._total = episodes if self._by_episodes else steps
-        self._due = float("inf") if shown is False else time.monotonic() + (shown is None)
+        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        hidden = not watched if shown is None else not shown
+        self._due = float("inf") if hidden else time.monotonic() + (shown is None)
         self._bar: Any = None
 
     def update(self, steps: int, episodes: int) -> None:
@@ -40,7 +43,9 @@ class Progress:
             with warnings.catch_warnings(action="ignore"):  # Without ipywidgets it draws text.
                 from tqdm.auto import tqdm
             unit = " episodes" if self._by_episodes else " steps"
-            self._bar = tqdm(total=self._total, initial=count, unit=unit, desc="Collecting")
+            self._bar = tqdm(
+                total=self._total, initial=count, unit=unit, desc="Collecting", mininterval=0.5
+            )
 
     def close(self) -> None:
         if self._bar is not None:

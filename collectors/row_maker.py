@@ -58,10 +58,26 @@ class RowMaker:
         )  # fmt: skip
         self._origins = self.layout.leaves(origins)[1:-3]
         self._sums = np.zeros((copies, 2))
-        self.cut()
+        self._upcoming: Array | None = None
+        self._forget()
 
-    def cut(self) -> None:
-        """Drops the actions whose outcome will never be seen."""
+    def cut(self) -> Block:
+        """Drops the actions whose outcome will never be seen.
+
+        Returns a boundary row for each open episode, with the observation that its rows led to.
+        """
+        seen = np.zeros(self._copies, self._spec.dtype)
+        waiting = [np.frombuffer(self._steps[0], seen.dtype)] if self._carried else []
+        for records in waiting + ([] if self._upcoming is None else [self._upcoming]):
+            which = (records["live"] != IDLE) & (records["kind"] != FIRST)
+            seen[which] = records[which]
+        seen["kind"], seen["reward"] = LAST, 0
+        self._forget()
+        self.log(seen)
+        return self.join(None, 0)[0]
+
+    def _forget(self) -> None:
+        self._carried = False  # Whether the log starts with steps from before the last join.
         self._steps: list[bytes] = []
         self._choices: list[list[Array]] = []
 
@@ -80,7 +96,8 @@ class RowMaker:
         raw, dtype = b"".join(self._steps), self._spec.dtype
         records = np.frombuffer(raw, dtype)
         choices = [np.concatenate(leaf) for leaf in zip(*self._choices)] or self._no_choice
-        self.cut()
+        self._forget()
+        self._upcoming = upcoming
         headers = np.ndarray(len(records), HEADER, raw, 0, (dtype.itemsize,) if raw else None)
         marks, totals = np.empty(2 * len(records), MARK), np.empty(len(records), _TOTAL)
         sources, kinds, outcomes, pending, finished = _join(
@@ -94,6 +111,7 @@ class RowMaker:
             for kept, leaf in zip(choice, choices):
                 kept[lanes] = leaf[pending]
             self.log(waiting, choice)
+            self._carried = True
         middle = [
             records[origin][sources[_STEP]]
             if isinstance(origin, str)

@@ -11,6 +11,7 @@ from trajectory_tools import sources
 from trajectory_tools.feeds import Feed, Take
 from trajectory_tools.files.source import Files
 from trajectory_tools.reader import EVERYTHING, Batch
+from trajectory_tools.rows import JOINT
 from trajectory_tools.specs import Layout
 from trajectory_tools.store.anchors import Share
 from trajectory_tools.store.store import Store
@@ -22,6 +23,11 @@ class Part:
 
     whole: Files | dict[Hashable, Store]
     share: Share = EVERYTHING
+
+    @property
+    def agents(self) -> list[Hashable]:
+        found = self.whole.series if isinstance(self.whole, Files) else self.whole
+        return [agent for agent in found if agent is not JOINT]
 
     @classmethod
     def of(cls, source: "sources.Source | Part", **options: Any) -> "Part":
@@ -79,13 +85,14 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
         takes, random = [feed.start() for feed in feeds], np.random.default_rng(seed)
 
         def leaves(number: int, count: int) -> list[Any]:
-            items, info = takes[number](count)
+            batch = takes[number](count)
+            info = batch[1]
             for own in info.values() if isinstance(info, dict) else [info]:
                 if any(prioritized) and not prioritized[number]:
                     own.ids[...] = -1
             for own in [next(iter(info.values()))] if isinstance(info, dict) else [info]:
                 own.probabilities[...] *= weights[number]  # Agents of a joint batch share them.
-            return optree.tree_leaves((items, info))
+            return tree.flatten_up_to(batch)
 
         def take(count: int) -> Batch:
             counts, order = random.multinomial(count, weights), random.permutation(count)

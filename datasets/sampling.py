@@ -1,6 +1,6 @@
 """The datasets: random items, each item once, and plain rows."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from trajectory_tools.feeds import Feed
 from trajectory_tools.files.source import Files
 from trajectory_tools.joint import JointReader
 from trajectory_tools.reader import Reader
-from trajectory_tools.rows import JOINT
+from trajectory_tools.rows import JOINT, choose_agents
 from trajectory_tools.sources import Source
 from trajectory_tools.views import View, check_count
 
@@ -26,6 +26,7 @@ def sample(
     batch_size: int,
     seed: int | None = None,
     *,
+    agents: Collection[Hashable] | None = None,
     aligned: bool = False,
     memory_budget: int = MEMORY_BUDGET,
     input_context: Any = None,
@@ -38,6 +39,7 @@ def sample(
         view: What an item is.
         batch_size: Items a batch.
         seed: Makes every iterator yield the same. Without it a buffer's own random state is used.
+        agents: Only these, of a source with several. Batches are still dicts by agent.
         aligned: Draws the same environment steps for all agents.
         memory_budget: Files that decode to more bytes than this stream through a shuffle pool.
         input_context: A `tf.distribute.InputContext`. Each worker reads its own episodes.
@@ -46,17 +48,18 @@ def sample(
     seeds = _Seeds(seed, input_context)
 
     def feeds_of(part: Part) -> dict[Hashable, Feed]:
-        return _feeds(part, view, aligned, memory_budget, input_context, seeds, None)
+        return _feeds(part, view, agents, aligned, memory_budget, input_context, seeds, None)
 
     if not isinstance(source, Mixture):
-        return _dataset(feeds_of(Part.of(source, **options)), batch_size, True)
+        part = Part.of(source, **options)
+        return _dataset(feeds_of(part), len(part.agents) > 1, batch_size, True)
     each = [feeds_of(part) for part in source.parts]
-    if all(len(own) == 1 for own in each):
+    if all(len(part.agents) == 1 for part in source.parts):
         each = [{None: feed} for own in each for feed in own.values()]
     if any(own.keys() != each[0].keys() for own in each):
         raise ValueError(f"the sources of a mixture have different agents: {[*map(list, each)]}")
     mixes = {a: mixed([own[a] for own in each], source.weights, seeds.next()) for a in each[0]}
-    return _dataset(mixes, batch_size, True)
+    return _dataset(mixes, None not in mixes, batch_size, True)
 
 
 def single_pass(
@@ -66,6 +69,7 @@ def single_pass(
     shuffle: bool = False,
     seed: int | None = None,
     *,
+    agents: Collection[Hashable] | None = None,
     aligned: bool = False,
     memory_budget: int = MEMORY_BUDGET,
     input_context: Any = None,
@@ -78,8 +82,8 @@ def single_pass(
     if isinstance(source, Mixture):
         raise TypeError("a mixture has no end; use datasets.sample")
     part, seeds = Part.of(source, **options), _Seeds(seed, input_context)
-    found = _feeds(part, view, aligned, memory_budget, input_context, seeds, shuffle)
-    return _dataset(found, batch_size, False)
+    found = _feeds(part, view, agents, aligned, memory_budget, input_context, seeds, shuffle)
+    return _dataset(found, len(part.agents) > 1, batch_size, False)
 
 
 def rows(source: Source, batch_size: int | None = None, **options: Any) -> Any:
@@ -125,6 +129,7 @@ class _Seeds:
 def _feeds(
     part: Part,
     view: View,
+    chosen: Collection[Hashable] | None,
     aligned: bool,
     budget: int,
     context: Any,
@@ -133,12 +138,15 @@ def _feeds(
 ) -> dict[Hashable, Feed]:
     """A feed for each agent, or one for all. It is endless where `shuffle` is None."""
     share, stores = part.share, part.whole
+    if chosen is None and isinstance(stores, Files):  # An agent with no rows there never gets any.
+        chosen = [agent for agent in part.agents if stores.series[agent].rows] or None
+    chosen = choose_agents(part.agents, chosen)
     if context is not None:
         share = share._replace(
             workers=context.num_input_pipelines, worker=context.input_pipeline_id
         )
     if isinstance(stores, Files):
-        wanted = {a: s for a, s in stores.series.items() if aligned or a is not JOINT}
+        wanted = stores.series if aligned else {a: stores.series[a] for a in chosen}
         size = sum(s.rows * (s.layout.row_bytes + streaming.ROW_OVERHEAD) for s in wanted.values())
         if size > budget and aligned:
             raise ValueError(
@@ -157,16 +165,15 @@ def _feeds(
     agents = {agent: store for agent, store in stores.items() if agent is not JOINT}
     readers: dict[Hashable, Reader]
     if aligned:
-        readers = {JOINT: JointReader(stores.get(JOINT), agents, view, share)}
+        readers = {JOINT: JointReader(stores.get(JOINT), agents, view, share, chosen)}
     else:
-        readers = {agent: Reader(store, view, share) for agent, store in agents.items()}
+        readers = {agent: Reader(agents[agent], view, share) for agent in chosen}
     if shuffle is None:
         return {agent: feeds.endless(reader, seeds.next()) for agent, reader in readers.items()}
     return {a: feeds.each_once(reader, shuffle, seeds.next()) for a, reader in readers.items()}
 
 
-def _dataset(found: dict[Hashable, Feed], batch_size: int, endless: bool) -> Any:
+def _dataset(found: dict[Hashable, Feed], by_agent: bool, batch_size: int, endless: bool) -> Any:
     check_count("batch_size", batch_size)
-    return pipeline.dataset(
-        found if len(found) > 1 else next(iter(found.values())), batch_size, endless
-    )
+    lone = JOINT in found or not by_agent
+    return pipeline.dataset(next(iter(found.values())) if lone else found, batch_size, endless)

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import os
 import signal
@@ -13,14 +14,19 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from mpe2 import simple_spread_v4
-from tf_agents.environments import batched_py_environment, py_environment, tf_py_environment
+from tf_agents.environments import (
+    batched_py_environment,
+    py_environment,
+    suite_gym,
+    tf_py_environment,
+)
 from tf_agents.metrics import py_metrics, tf_metrics
 from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
 from tf_agents.specs import ArraySpec, BoundedArraySpec
 
 import trajectory_tools as tt
 from tests import toys
-from tests.twin import FIRST, LAST, MID, assert_same, whole
+from tests.twin import FIRST, LAST, MID, assert_same, every_item, whole
 from trajectory_tools import collectors
 from trajectory_tools.collectors import MultiAgentDriver, make_env, wrappers
 
@@ -225,6 +231,10 @@ def test_bad_environments_and_policies_are_named():
         MultiAgentDriver(toys.Shifts, {"a": None})
     with pytest.raises(ValueError, match=r"agent 'agent'.*one result for each"):
         MultiAgentDriver(make_env(toys.Counter, 2), lambda _: 0).collect_step()
+    with pytest.raises(ValueError, match="agent 'agent': expected an action from 0 to 2, found 5"):
+        MultiAgentDriver(toys.Counter, lambda _: [5]).collect_step()
+    with pytest.raises(KeyError, match=r"the agents are \['agent'\]"):
+        collect(toys.Counter, steps=1)[0]["agent_0"]
     with pytest.raises(ValueError, match="not an instance"):
         make_env(toys.Counter(), num_envs=2)
 
@@ -381,3 +391,39 @@ collectors.make_env(lambda: Stuck(gymnasium.make("CartPole-v1")), 1, workers=1).
             return
         time.sleep(0.1)
     pytest.fail("the worker is still running")
+
+
+def test_agents_may_share_our_buffer_but_never_a_stream():
+    shared = tt.ReplayBuffer()
+    driver = MultiAgentDriver(simple_spread_v4, None, shared)
+    apart = collect(simple_spread_v4, steps=30)[0]
+    for _ in range(30):
+        driver.collect_step()
+    expected = [item for buffer in apart.values() for item in every_item(buffer, tt.Transitions())]
+    assert every_item(shared, tt.Transitions()) == expected
+    theirs = TFUniformReplayBuffer(shared.data_spec, 1)
+    with pytest.raises(ValueError, match="cannot share"):
+        MultiAgentDriver(simple_spread_v4, None, dict.fromkeys(apart, theirs))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_cut_reaches_a_uniform_buffer_as_a_time_limit(fails):
+    seen = []
+    env = toys.Counter(lambda *_: 4, fail=lambda calls: 1 / (calls - 3 * fails))
+    driver = MultiAgentDriver(env, None, observers=[seen.append])
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        driver.run(steps=2 + fails)
+    list(driver.episodes(1))
+    found = [(rows.step_type[0], rows.observation[0, 2]) for rows in seen[:4]]
+    assert found == [(FIRST, 0), (MID, 1), (LAST, 2), (FIRST, 0)]
+
+
+def test_the_members_of_a_batched_environment_are_seeded():
+    def first_observations():
+        env = batched_py_environment.BatchedPyEnvironment(
+            [suite_gym.load("CartPole-v1") for _ in "ab"]
+        )
+        return whole(collect(env, steps=2)[0], tt.Steps())[0].observation
+
+    assert_same(first := first_observations(), first_observations())
+    assert (first[0] != first[1]).all()

@@ -239,3 +239,21 @@ def test_fuzzed_specs_give_a_layout_or_a_value_error():
         except ValueError:
             refused += 1
     assert 0 < refused < 3000
+
+
+def test_shards_are_never_joined_across_a_gap(tmp_path):
+    rows = stack(episode(0, [1] * 11, True))
+    paths = [write(tmp_path / f"{i}.tfrecord", rows, slice(4 * i, 4 * i + 4)) for i in range(3)]
+    assert len(transitions(paths)) == 11
+    assert [pair[0] for pair in transitions(paths[::2])] == [0, 1, 2, 8, 9, 10]
+    paths[0].write_bytes(paths[0].read_bytes()[:-9])
+    with pytest.warns(UserWarning, match="damaged"):
+        assert all(b == a + 1 for a, b, *_ in transitions(tmp_path, salvage=True))
+    skipped = write(tmp_path / "skipped", ROWS, [0, 1, 4, 5, 6])
+    assert [pair[0] for pair in transitions(skipped)] == [10, 21, 22]
+
+
+def test_a_termination_on_the_filler_row_moves_to_its_action(tmp_path):
+    rows = stack(episode(10, [1, 2], False) + episode(20, [3, 4, 5], False))
+    rows.action[rows.step_type == LAST], rows.discount[2] = 0, 0
+    assert transitions(write(tmp_path / "a", rows)) == transitions(example())

@@ -95,3 +95,13 @@ def test_alignment_that_is_unknown_is_refused():
     buffers["a"].clear()
     with pytest.raises(ValueError, match="no valid joint item"):
         buffers.sample(tt.Transitions(), 1, aligned=True)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_agents_can_be_chosen(aligned):
+    buffers, _ = collected()
+    options = {"agents": ["c"], "aligned": aligned}
+    assert list(buffers.sample(tt.Windows(2), 3, **options)[0]) == ["c"]
+    assert list(next(iter(datasets.sample(buffers, tt.Windows(2), 3, **options)))[1]) == ["c"]
+    with pytest.raises(ValueError, match="some of the agents"):
+        buffers.sample(tt.Windows(2), 3, agents=["d"])

@@ -338,6 +338,8 @@ def test_bad_arguments_start_nothing(options):
 
 
 def test_without_ray_the_message_names_the_extra():
-    code = "import sys; sys.modules['ray'] = None\nfrom trajectory_tools.collectors.remote import cluster"
+    code = (
+        "import sys\nsys.modules['ray'] = None; import trajectory_tools.collectors.remote.cluster"
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=PATIENCE)
     assert b"`ray` extra" in done.stderr

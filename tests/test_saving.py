@@ -83,6 +83,9 @@ def test_an_open_episode_stays_cut(tmp_path):
     for observation in (50, 51):
         buffer.add_batch(stack([row(MID, observation, MID)]))
     assert whole(buffer, tt.Transitions())[0].time_step.observation.tolist() == [50]
+    alone(buffer, buffer, tmp_path)
+    buffer.add_batch(stack([row(FIRST, 70, MID)]))
+    assert tt.check(buffer) == []
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ else:
             "agent_buffers": ["AgentBuffers"],
             "buffer": ["ReplayBuffer"],
             "checks": ["Problem", "check"],
+            "collectors": ["collectors"],
+            "datasets": ["datasets"],
             "compat": ["PolicyStep", "TimeStep", "Trajectory", "Transition"],
             "constructors": ["from_transitions"],
             "files.source": ["Files"],

@@ -2,14 +2,14 @@
 
 import os
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 from trajectory_tools import display, in_graph
 from trajectory_tools.buffer import ReplayBuffer
 from trajectory_tools.joint import JointReader
-from trajectory_tools.reader import Batch
-from trajectory_tools.rows import JOINT, Block
+from trajectory_tools.reader import EVERYTHING, Batch
+from trajectory_tools.rows import JOINT, Block, choose_agents
 from trajectory_tools.saving import Saveable
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import Store
@@ -19,7 +19,8 @@ from trajectory_tools.views import View, check_count
 class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
     """A mapping from agent to `ReplayBuffer`, each made with these arguments.
 
-    An agent is listed once a driver has declared it, or its buffer has been given a row.
+    A driver, `load` or `restore` declares the agents. Until then any name gives a buffer to fill
+    by hand, which is listed from its first row.
     """
 
     def __init__(
@@ -34,8 +35,14 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         self._joint = ReplayBuffer(None, capacity, seed, priorities=priorities, directory=directory)
         self.capacity = self._joint.capacity
         self._buffers: dict[Hashable, ReplayBuffer] = {}
+        self._declared = False
 
     def __getitem__(self, agent: Hashable) -> ReplayBuffer:
+        if self._declared and agent not in self:
+            raise KeyError(f"there is no agent {agent!r}; the agents are {list(self)}")
+        return self._buffer(agent)
+
+    def _buffer(self, agent: Hashable) -> ReplayBuffer:
         if agent is JOINT:
             return self._joint
         if agent not in self._buffers:
@@ -68,22 +75,34 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
 
     def add_block(self, agent: Hashable, block: Block) -> None:
         """How a driver writes."""
-        self[agent].store.add_block(block)
+        self.store_for(agent).add_block(block)
 
-    def sample(self, view: View, batch_size: int, *, aligned: bool = False) -> Batch:
+    def store_for(self, agent: Hashable) -> Store:
+        self._declared = True
+        return self._buffer(agent).store
+
+    def sample(
+        self,
+        view: View,
+        batch_size: int,
+        *,
+        agents: Collection[Hashable] | None = None,
+        aligned: bool = False,
+    ) -> Batch:
         """Draws `(items, info)`, both dicts by agent; if `aligned`, from the same steps for all."""
+        known = list(self)
+        if not known:
+            raise ValueError("the buffers are empty and know no agent yet. Collect first.")
+        chosen = choose_agents(known, agents)
         if not aligned:
-            if not self:
-                raise ValueError("the buffers are empty and know no agent yet. Collect first.")
-            batches = {agent: buffer.sample(view, batch_size) for agent, buffer in self.items()}
-            return tuple({a: batch[i] for a, batch in batches.items()} for i in (0, 1))
+            batches = [self[agent].sample(view, batch_size) for agent in chosen]
+            return tuple(dict(zip(chosen, halves)) for halves in zip(*batches))
         check_count("batch_size", batch_size)
-        readers, key = self._joint.store.readers, (view, *self)
+        readers, key = self._joint.store.readers, (view, len(known), *chosen)
         if key not in readers:
-            agents = {agent: buffer.store for agent, buffer in self.items()}
-            readers[key] = JointReader(self._joint.store, agents, view)
-        reader: JointReader = readers[key]
-        return reader.draw(batch_size)
+            stores = {agent: self[agent].store for agent in known}
+            readers[key] = JointReader(self._joint.store, stores, view, EVERYTHING, chosen)
+        return readers[key].draw(batch_size)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Sets the priorities of joint items. Each agent's own are set on its buffer."""
@@ -96,10 +115,10 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
     def stores(self) -> dict[Hashable, Store]:
         """Each agent's store, then the joint stream's if there is one."""
         agents = [*self, *([] if self._joint.store.ring is None else [JOINT])]
-        return {agent: self[agent].store for agent in agents}
+        return {agent: self._buffer(agent).store for agent in agents}
 
     def stores_for(self, agents: list[Hashable]) -> list[Store]:
-        return [self[agent].store for agent in agents]
+        return [self.store_for(agent) for agent in agents]
 
     def __repr__(self) -> str:
         return f"<AgentBuffers: rows { ({agent: len(buffer) for agent, buffer in self.items()}) }>"

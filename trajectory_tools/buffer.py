@@ -41,6 +41,8 @@ class ReplayBuffer(Saveable):
         directory: str | os.PathLike[str] | None = None,
         agent: Hashable = None,
     ) -> None:
+        if isinstance(data_spec, int | float):
+            raise TypeError(f"the first argument is the spec; did you mean capacity={data_spec}?")
         whole = isinstance(capacity, float) and capacity.is_integer()  # As in 1e6.
         check_count("capacity", int(capacity) if whole else capacity)
         self.store = Store(int(capacity), seed, priorities, directory, agent)

@@ -14,8 +14,8 @@ from trajectory_tools.specs import Array, Spec
 
 _ROUNDING = 1e-6
 _CAUSES = {
-    "step types": "Rows were reordered, dropped or labelled by hand; an episode runs FIRST, MID, "
-    "..., LAST, and each next_step_type is the step_type of the row after it.",
+    "step types": "The environment was reset in mid-episode, which views allow for; or rows were "
+    "reordered, dropped or mislabelled. An episode runs FIRST, MID, ..., LAST.",
     "interleaved": "Several environments wrote into one stream. Add them as lanes of one batch.",
     "late rewards": "Rewards and discounts were taken from the step before each action. A row "
     "holds those of the step after it.",

@@ -6,12 +6,12 @@ joint stream counted, so an evicted or unfinished row never passes for an absenc
 """
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajectory_tools.reader import EVERYTHING, Batch, Reader
+from trajectory_tools.reader import Batch, Reader
 from trajectory_tools.rows import ACTS, LAST
 from trajectory_tools.specs import Array
 from trajectory_tools.store.anchors import CROSS, WHOLE, Share
@@ -42,7 +42,8 @@ class JointReader(Reader):
         joint: Store | None,
         agents: Mapping[Hashable, Store],
         view: View,
-        share: Share = EVERYTHING,
+        share: Share,
+        chosen: Collection[Hashable],
     ) -> None:
         if joint is None or joint.ring is None:
             raise ValueError(
@@ -52,6 +53,7 @@ class JointReader(Reader):
         self._agents = {agent: Reader(store, view) for agent, store in agents.items()}
         super().__init__(joint, dataclasses.replace(view, fields=None), share)
         self.stores = [joint, *agents.values()]
+        self._chosen = chosen
         self._by_step = self.rule.end in (WHOLE, CROSS)  # Columns are environment steps.
 
     def _rows(self, anchors: Array) -> tuple[Array, dict[Hashable, Array]]:
@@ -117,7 +119,7 @@ class JointReader(Reader):
             super().refuse_empty()
         raise ValueError(
             f"no valid joint item for {self.view}: no environment step has a valid item for every "
-            f"agent that took part, among {list(self._agents)}. Include all agents."
+            f"agent that took part, among {list(self._agents)}. Give the whole source."
         )
 
     def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
@@ -131,7 +133,8 @@ class JointReader(Reader):
         else:
             states = steps.observation, ()
         items, infos = {}, {}
-        for agent, ids in rows.items():
+        for agent in self._chosen:
+            ids = rows[agent]
             items[agent], mask = self._read_agent(self._agents[agent], ids)
             present = (ids != ABSENT).any(axis=1)
             infos[agent] = JointInfo._make([*shared[:3], mask, present, *states])

@@ -74,7 +74,7 @@ def returns(source: Any) -> Figure:
                 axes.plot([i, i], [y.min(), y.max()], "C0", alpha=0.4)
                 axes.plot(i, y.mean(), "C0.")
                 continue
-            span = max(len(y) // 20, 1)
+            span = max(len(y) // 20, 10) if len(y) >= 40 else 1
             if span > 1:
                 axes.plot(x, y, ".", color=f"C{i}", alpha=0.25, markersize=3, rasterized=True)
                 x, y = (np.convolve(v, np.ones(span) / span, "valid") for v in (x, y))
@@ -86,7 +86,7 @@ def returns(source: Any) -> Figure:
         _name_ticks(bottom.xaxis, list(curves), rotation=90)
     else:
         smoothed = any(own.shape[1] >= 40 for own in curves.values())
-        top.set_title("Whole episodes" + ", with a moving mean" * smoothed)
+        top.set_title("Whole episodes" + ", with a moving mean of 10 or more" * smoothed)
         bottom.set_xlabel("episode")
         bottom.locator_params(axis="x", integer=True, min_n_ticks=1)
         names = [f" {_text(agent)}" for agent in curves]  # A legend skips a leading underscore.
@@ -115,7 +115,9 @@ def timeline(source: Source, episode: int = 0) -> Figure:
                 has_turns = True
     _name_ticks(axes.yaxis, list(tables))
     title = f"Episode {number}" + ", with a dot for each turn" * has_turns
-    axes.set(title=title, xlabel="environment step", xlim=(0, None), ylim=(len(tables) - 0.5, -0.5))
+    numbered = all((table["id"] >= 0).all() for table in tables.values())
+    unit = "environment step" if numbered else "the agent's own step"
+    axes.set(title=title, xlabel=unit, xlim=(0, None), ylim=(len(tables) - 0.5, -0.5))
     axes.locator_params(axis="x", integer=True)
     keys = [Patch(color=color, label=name) for name, color in _ENDINGS.items()]
     figure.legend(handles=keys, loc="outside right upper")
@@ -261,7 +263,9 @@ def _film(
         raise ValueError(f"expected image observations, and {name!r} is {spec}")
     steps = np.linspace(0, own["rows"] - 1, min(frames, own["rows"])).round().astype(int)
     images = summary.rows_at(series, own["chain"], own["row"] + steps).leaves[index]
-    return f"{_text(agent)}: episode {own['number']}", steps, _pixels(images)
+    partial = len(spec.shape) == 3 and min(spec.shape[0], spec.shape[2]) not in (1, 3)
+    title = f"{_text(agent)}: episode {own['number']}" + ", last channel only" * partial
+    return title, steps, _pixels(images)
 
 
 def _field(layout: Layout, field: str | None) -> int:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajectory_tools.rows import label
+from trajectory_tools.rows import LONE_AGENT, label
 from trajectory_tools.specs import Array
 from trajectory_tools.store.anchors import CROSS, WHOLE, Share
 from trajectory_tools.store.gather import IDS, MASK, Pick, Plan
@@ -115,6 +115,8 @@ class Reader:
             found += " in this share of the episodes"
         full = len(ring) == ring.capacity and ring.oldest
         fix = f"Raise the capacity of {ring.capacity:,}" if full else "Collect more first"
+        if self.store.agent not in (None, LONE_AGENT):
+            fix += ", or sample only the other agents with agents=[...]"
         self.store.refuse(
             f"no valid item for {self.view}: it needs {self.view.needs()}, and {found}. {fix}."
         )

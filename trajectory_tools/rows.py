@@ -1,7 +1,7 @@
 """Rows on their way between drivers, stores and files, with what a `Trajectory` does not say."""
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -76,6 +76,12 @@ def whole_episode(length: int) -> Array:
     marks["flags"][:1] |= STARTS
     marks["flags"][-1:] |= ENDS
     return marks
+
+
+def choose_agents(known: list[Hashable], chosen: Collection[Hashable] | None) -> list[Hashable]:
+    if chosen is not None and not (chosen and set(chosen) <= set(known)):
+        raise ValueError(f"expected a list of some of the agents {known}, found {chosen!r}")
+    return known if chosen is None else list(chosen)
 
 
 def label(agent: Hashable) -> str:

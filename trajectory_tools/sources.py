@@ -114,7 +114,7 @@ def load_all(
         )
     buffers = AgentBuffers(capacity or needed, seed, **options)
     for agent, series in found.items():
-        store, chains = buffers[agent].store, series.chains(whole_streams=True)
+        store, chains = buffers.store_for(agent), series.chains(whole_streams=True)
         store.declare(series.layout)
         for lane, chain in enumerate(chains):
             for block in chain:

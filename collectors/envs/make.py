@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import re
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -103,6 +104,11 @@ class Recipe:
         if _is_instance(env) and hasattr(env, "action_space"):
             if type(env).__module__.startswith("gym."):
                 raise TypeError("old gym environments do not report truncation; use Gymnasium's")
+            if hasattr(env, "num_envs"):
+                raise TypeError(
+                    "this vector environment is not Gymnasium's. Pass the environment that it was "
+                    "made from, with num_envs."
+                )
             return farama.Parallel(env) if callable(env.action_space) else farama.Gymnasium(env)
         raise TypeError(f"expected a Gymnasium, PettingZoo or TF-Agents environment, found {env!r}")
 
@@ -134,4 +140,9 @@ def _named(name: str) -> Any:
     for prefix, registrar in _REGISTERED_BY.items():
         if name.startswith(prefix):
             importlib.import_module(registrar)
+    if re.fullmatch(r"\w+_v\d+", name) and name not in gymnasium.registry:
+        raise ValueError(
+            f"name a PettingZoo environment by its whole module, such as 'mpe2.{name}' or "
+            f"'pettingzoo.classic.{name}'"
+        )
     return functools.partial(gymnasium.make, name)

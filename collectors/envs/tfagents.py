@@ -9,7 +9,7 @@ import numpy as np
 from trajectory_tools.collectors.envs.local import Adapter, Batched, Single
 from trajectory_tools.collectors.envs.steps import Actions, Traits
 from trajectory_tools.rows import FIRST, LAST, LONE_AGENT, MID
-from trajectory_tools.specs import Array, Layout, map_leaves
+from trajectory_tools.specs import Layout, map_leaves
 
 
 def adapt(env: Any, agents: Sequence[Hashable] | None) -> Adapter:
@@ -41,9 +41,8 @@ class _Team:
             if agent not in adapter.owner.specs:
                 specs = (self.observed, self.acted)
                 adapter.owner.declare(agent, *(s[agent] if self.names else s for s in specs))
-        if seed is not None and hasattr(adapter.env, "seed"):
-            with contextlib.suppress(NotImplementedError):
-                adapter.env.seed(seed)
+        if seed is not None:
+            _seed(adapter.env, seed)
 
     def join(self, actions: list[Any]) -> Any:
         action = dict(zip(self.names, actions)) if self.names else actions[0]
@@ -81,6 +80,18 @@ class _Team:
                 f"of the agents {self.agents} on a last axis"
             )
         return list(value.T)
+
+
+def _seed(env: Any, seed: int) -> None:
+    """Copy i gets `seed + i`, if it can be seeded at all."""
+    kinds = {kind.__name__ for kind in type(env).__mro__}
+    if "BatchedPyEnvironment" in kinds:
+        for i, member in enumerate(env.envs):
+            _seed(member, seed + i)
+    # A ParallelPyEnvironment's process dies if it is asked for a seed that it cannot take.
+    elif hasattr(env, "seed") and "ParallelPyEnvironment" not in kinds:
+        with contextlib.suppress(NotImplementedError):
+            env.seed(seed)
 
 
 def _filler(layout: Layout, outer: tuple[int, ...]) -> Any:

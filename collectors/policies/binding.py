@@ -19,5 +19,10 @@ def bind(policy: Any, spec: AgentSpec, size: int, random: np.random.Generator) -
         return stock.bind(policy, spec, size, random)
     if hasattr(policy, "collect_policy"):
         raise TypeError("expected a policy, found an agent. Pass its collect_policy or its policy.")
+    if not callable(policy):
+        raise TypeError(
+            f"expected a policy, or None for random actions, found {policy!r}. The driver's "
+            "arguments are the environment, the policies and the buffers, in that order."
+        )
     # Bare outputs may be logits or Q-values. The highest is the best of either.
     return Actor(policy, sample=False).bind(spec, size, random)

@@ -188,6 +188,14 @@ class Actor(ModelPolicy):
         leaves = checked(None, "the action", layout, layout.unflatten(leaves), (own.size,))
         if any(x.dtype.kind == "f" and np.isnan(x[seats.acting(steps)]).any() for x in leaves):
             raise ValueError("the policy returned NaN. Its training has probably diverged.")
+        for leaf, spec in zip(leaves, layout.specs):
+            if spec.dtype.kind != "f" and spec.minimum is not None:
+                outside = ((leaf < spec.minimum) | (leaf > spec.maximum))[seats.acting(steps)]
+                if outside.any():
+                    raise ValueError(
+                        f"expected an action from {spec.minimum} to {spec.maximum}, found "
+                        f"{leaf[seats.acting(steps)][outside][0]}. Discrete actions count from 0."
+                    )
         return [
             seats.clipped(leaf, spec) if spec.dtype.kind == "f" else leaf.astype(spec.dtype)
             for leaf, spec in zip(leaves, layout.specs)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import cloudpickle
 import tensorflow as tf
 
-from trajectory_tools.collectors.remote.weights import assign
 from trajectory_tools.collectors.driver import MultiAgentDriver
 from trajectory_tools.collectors.envs.batch import Environment
 from trajectory_tools.collectors.remote.cluster import ray
 from trajectory_tools.collectors.remote.plan import UNSENDABLE, Plan
+from trajectory_tools.collectors.remote.weights import assign
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.files.writer import TFRecordWriter
 from trajectory_tools.rows import Block

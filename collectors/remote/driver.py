@@ -10,8 +10,6 @@ from typing import Any, Self
 
 import cloudpickle
 
-from trajectory_tools.collectors.remote import cluster, weights
-from trajectory_tools.collectors.remote.plan import Plan, pickled, writer_arguments
 from trajectory_tools.collectors.envs.batch import Environment
 from trajectory_tools.collectors.envs.make import make_env
 from trajectory_tools.collectors.observers import Outlets
@@ -21,9 +19,11 @@ from trajectory_tools.collectors.progress import (
     check_limits,
     deferred_interrupt,
 )
+from trajectory_tools.collectors.remote import cluster, weights
 from trajectory_tools.collectors.remote.actor import Report
 from trajectory_tools.collectors.remote.fleet import POLL_SECONDS, ActorStatus, Fleet, Member
 from trajectory_tools.collectors.remote.pace import Pace
+from trajectory_tools.collectors.remote.plan import Plan, pickled, writer_arguments
 from trajectory_tools.collectors.remote.run import Run
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.views import check_count

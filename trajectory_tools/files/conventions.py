@@ -71,6 +71,7 @@ class Evidence:
     first_kind: int = FIRST
     of_filler: bool = False  # An episode terminates on the row before a LAST row.
     of_real: bool = False  # A LAST row earns a reward, or acts and terminates.
+    last_stops: bool = False  # A LAST row has discount 0.
     _stopped: bool = False
 
     def add(self, rows: Any) -> None:
@@ -82,6 +83,7 @@ class Evidence:
         stopped = np.concatenate([[self._stopped], stops & ~last])
         self._stopped = bool(stopped[-1])
         self.of_filler |= bool((last & stopped[:-1]).any())
+        self.last_stops |= bool((last & stops).any())
         real = _any(rows.reward, len(kinds)) | stops & _any(rows.action, len(kinds))
         self.of_real |= bool((last & real).any())
 
@@ -98,6 +100,7 @@ class Evidence:
 class Convention:
     last_rows: LastRows
     kinds: frozenset[int]  # The step types that occur anywhere in the source.
+    late_stops: bool  # A termination's zero discount is on the boundary row, one row late.
 
 
 class Annotator:
@@ -107,6 +110,7 @@ class Annotator:
         self._layout, self._repair = layout, repair
         self._over: bool | None = None  # Whether the row before ended its episode.
         self._episode = self._step = self._count = 0
+        self._promised = MID  # The next step type of the row before.
         self._held: Any = None
 
     def start_shard(self, number: int, convention: Convention) -> None:
@@ -117,7 +121,10 @@ class Annotator:
         if isinstance(records, Transition):
             rows, real = self._unroll(records, is_end)
         else:
-            rows, real = as_trajectory(records, count, np), np.ones(count, bool)
+            rows = as_trajectory(records, count, np)
+            if self._convention.late_stops or self._held is not None:
+                rows = self._move_stops(rows, is_end)
+            real = np.ones(len(tf.nest.flatten(rows)[0]), bool)
         if not isinstance(rows, Trajectory):
             marks = unnumbered(np.zeros(count, np.int32))
         elif len(real):
@@ -126,10 +133,25 @@ class Annotator:
             marks = np.zeros(0, MARK)
         return Block(self._layout, self._layout.leaves(rows), marks, "file", 1)
 
+    def _move_stops(self, rows: Any, is_end: bool) -> Any:
+        """Puts each termination on the action that led to it."""
+        rows = self._after_held(rows)
+        discount, last = rows.discount.copy(), rows.step_type == LAST
+        stops = last & ~_any(discount, len(last)) & self._convention.late_stops
+        discount[:-1][stops[1:] & ~last[:-1]], discount[stops] = 0, 1
+        rows = rows._replace(discount=discount)
+        self._held = None if is_end else map_leaves(lambda leaf: leaf[-1:], rows)
+        return rows if is_end else map_leaves(lambda leaf: leaf[:-1], rows)
+
+    def _after_held(self, records: Any) -> Any:
+        """The last record of a block waits for the one after it."""
+        if self._held is None:
+            return records
+        return tf.nest.map_structure(lambda *x: np.concatenate(x), self._held, records)
+
     def _unroll(self, records: Any, is_end: bool) -> tuple[Any, Array]:
         """Adds a boundary row for each next observation that the next record does not hold."""
-        if self._held is not None:
-            records = tf.nest.map_structure(lambda *x: np.concatenate(x), self._held, records)
+        records = self._after_held(records)
         step, _, after = records
         count = len(step.step_type)
         joined = np.append(step.step_type[1:] != FIRST, False)
@@ -169,6 +191,9 @@ class Annotator:
         marks["flags"] = ACTS * acts + STARTS * (starts & acts) + ENDS * ends
 
         starts[0] |= self._over is None
+        if LAST in known:  # Rows are missing where MID follows the promise of LAST.
+            starts |= (kinds == MID) & (np.append(self._promised, rows.next_step_type[:-1]) == LAST)
+        self._promised = int(rows.next_step_type[-1])
         number = np.cumsum(starts)
         marks["episode"] = np.where(number, -(self._count + number), self._episode)
         began = np.maximum.accumulate(np.where(starts, np.arange(count), -1 - self._step))

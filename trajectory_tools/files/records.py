@@ -56,7 +56,7 @@ def frame(payloads: list[bytes]) -> bytes:
 
 
 def _open(path: str) -> Any:
-    return tf.io.gfile.GFile(path, "rb") if "://" in path else open(path, "rb")  # noqa: SIM115
+    return tf.io.gfile.GFile(path, "rb") if "://" in path else open(path, "rb")
 
 
 def is_gzip(path: str) -> bool:
@@ -67,7 +67,7 @@ def is_gzip(path: str) -> bool:
 
 
 class Chunk:
-    """The whole records that some bytes start with. Their lengths are checked; the rest on demand."""
+    """The whole records that some bytes start with. Payloads are checked on demand."""
 
     def __init__(self, path: str, before: int, data: bytes, most: int) -> None:
         self._path, self._before, self._data = path, before, data

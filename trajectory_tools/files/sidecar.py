@@ -5,6 +5,7 @@ second record with the true spec, which may have booleans, strings and wide unsi
 """
 
 import functools
+import zipfile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,8 @@ def read(shard: str) -> Sidecar:
     path = shard + SUFFIX
     if not tf.io.gfile.exists(path) and shard.endswith(".gz"):
         path = shard.removesuffix(".gz") + SUFFIX
+    if not tf.io.gfile.exists(path) and zipfile.is_zipfile(shard):
+        raise ValueError(f"{shard} is a zip file. If save() wrote it, open it with restore().")
     if not tf.io.gfile.exists(path):
         raise FileNotFoundError(
             f"{shard}: its sidecar {path} is missing. That file holds the shapes and dtypes; copy "

@@ -1,5 +1,6 @@
 """`Files`: finds what a path, glob, folder or list holds."""
 
+import functools
 import glob
 import importlib
 import os
@@ -124,6 +125,7 @@ class Files:
 
     def _add_shards(self, paths: list[str], salvage: bool, last_rows: LastRows | None) -> None:
         shards: dict[Hashable, list[tfrecord.Shard]] = {}
+        siblings = functools.cache(_predecessors)
         for path in paths:
             folder = posixpath.dirname(path)
             listed = self._entries(folder).get(path) or self._entries(
@@ -148,6 +150,8 @@ class Files:
                 agent = (
                     JOINT if ".steps" in posixpath.basename(path) else posixpath.basename(folder)
                 )
+            else:
+                shard.sibling = siblings(folder).get(path, "")
             shards.setdefault(agent, []).append(shard)
         self.series = {agent: tfrecord.Shards(own, last_rows) for agent, own in shards.items()}
 
@@ -162,6 +166,17 @@ class Files:
             if agent is not JOINT
         ]
         return display.table(["agent", "rows", "size", "observation", "action"], lines)
+
+
+def _predecessors(folder: str) -> dict[str, str]:
+    """For each shard in a folder, the one before it."""
+    names = set(tf.io.gfile.listdir(folder))
+    shards = natsort.natsorted(
+        posixpath.join(folder, name)
+        for name in names
+        if {name + sidecar.SUFFIX, name.removesuffix(".gz") + sidecar.SUFFIX} & names
+    )
+    return dict(zip(shards[1:], shards))
 
 
 def _expand(location: str | os.PathLike[str]) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import posixpath
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -32,6 +31,8 @@ class Shard:
     position: int = 0
     starts_episode: bool = True
     may_vanish: bool = False
+    damaged: bool = False
+    sibling: str = ""  # The shard before it in its folder, whether or not that is being read.
     evidence: Evidence = dataclasses.field(default_factory=Evidence)
 
     def follows(self, before: "Shard") -> bool:
@@ -41,7 +42,7 @@ class Shard:
         if self.kind.ours:
             stems = [shard.path.rpartition("-")[0] for shard in (self, before)]
             return self.position == before.position + before.rows and stems[0] == stems[1]
-        return posixpath.dirname(self.path) == posixpath.dirname(before.path)
+        return self.sibling == before.path and not before.damaged
 
 
 def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
@@ -60,7 +61,7 @@ def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
                     _survey(shard, payloads)
             shard.rows += chunk.count
     except records.DamagedFile as damage:
-        shard.rows = damage.good
+        shard.rows, shard.damaged = damage.good, True
         if not salvage:
             raise
         warnings.warn(f"{path} is damaged; reading its first {damage.good:,} rows", stacklevel=2)
@@ -105,7 +106,7 @@ class Shards(Series):
         self.rows = sum(s.rows * (1 + isinstance(s.kind.layout.spec, Transition)) for s in shards)
         verdicts = {shard.evidence.verdict for shard in shards} - {None}
         self._usual: LastRows = "real" if verdicts == {"real"} else "filler"
-        self._last_rows = last_rows
+        self._last_rows, self._stops_in_place = last_rows, "filler" in verdicts
         self._kinds = frozenset(kind for shard in shards for kind in shard.evidence.kinds)
 
     def chains(self, whole_streams: bool, repair: bool = True) -> list[Chain]:
@@ -126,7 +127,8 @@ class Shards(Series):
         for number in group:
             shard, done = self.shards[number], 0
             last_rows = self._last_rows or shard.evidence.verdict or self._usual
-            annotator.start_shard(number, Convention(last_rows, self._kinds))
+            late = last_rows == "filler" and shard.evidence.last_stops and not self._stops_in_place
+            annotator.start_shard(number, Convention(last_rows, self._kinds, late))
             for leaves in _decoded(shard):
                 count = len(leaves[0])
                 done += count

@@ -136,19 +136,14 @@ class Ring:
         return {
             "counters": self.counters[:_KIND_AT].tolist(),
             "orphans": self.lanes[:, ORPHAN].tolist(),
-            "writers": self.writers,
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """The environments were not saved, so no lane has a tail to continue."""
+        """The environments were not saved, so whoever writes next gets new lanes."""
         self.counters[:_KIND_AT] = state["counters"]
         self.lanes = np.full((len(state["orphans"]), ORPHAN + 1), -1)
         self.lanes[:, ORPHAN] = state["orphans"]
-        self.writers = {writer: (first, n) for writer, (first, n) in state["writers"].items()}
-        inside = all(
-            0 <= first <= first + n <= len(self.lanes) for first, n in self.writers.values()
-        )
-        if not (inside and 0 <= self.oldest <= self.written <= self.oldest + self.capacity):
+        if not 0 <= self.oldest <= self.written <= self.oldest + self.capacity:
             raise ValueError("the save is damaged: its counters do not fit its capacity")
 
     def check_links(self) -> None:

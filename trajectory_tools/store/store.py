@@ -190,7 +190,7 @@ class Store:
         if ids.ndim == 2:
             other = ids[:, 0] >= _OTHER_END
             last = other != self.anchor_is_last.get(ids.shape[1], False)
-            ids = np.where(last, ids[:, -1], ids[:, 0] - other * _OTHER_END)
+            ids = np.where(last, ids[:, -1], ids[:, 0])
         if ids.ndim > 1 or priorities.size != ids.size:
             self.refuse(
                 f"expected one priority for each of {ids.size} items, found shape "
@@ -200,7 +200,9 @@ class Store:
             if self.priorities is None:
                 return
             try:
-                slots = self.priorities.update(ids.ravel(), priorities.astype(np.float64).ravel())
+                slots = self.priorities.update(
+                    ids.ravel() & ~_OTHER_END, priorities.astype(np.float64).ravel()
+                )
             except ValueError as error:
                 self.refuse(error)
             for anchors in self._anchors.values():
