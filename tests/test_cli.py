@@ -178,7 +178,9 @@ def test_a_saved_model():
     policy_saver.PolicySaver(policy).save("saved")
     run("collect CartPole-v1 --steps 20 --out run --policy saved")
     assert actions("run") == {1}
-    assert "another shape" in run("collect Acrobot-v1 --steps 20 --out other --policy saved", 2)
+    assert "does not take this environment" in run(
+        "collect Acrobot-v1 --steps 20 --out other --policy saved", 2
+    )
     assert not Path("other").exists()
 
 

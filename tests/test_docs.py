@@ -32,7 +32,7 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     for language, code in blocks:
         if language == "yaml":
             (tmp_path / code.split()[1]).write_text(code)
-    for language, command in (("bash", ["bash", "-e"]), ("python", [sys.executable])):
+    for language, command in (("python", [sys.executable]), ("bash", ["bash", "-e"])):
         if script := "\n".join(code for own, code in blocks if own == language):
             (tmp_path / "page").write_text(script)
             run(tmp_path, *command, "page")

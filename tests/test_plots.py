@@ -105,5 +105,5 @@ def test_errors_say_what_is_missing():
 def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "trajectory_tools.plots", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    with pytest.raises(ImportError, match=r"\[plot\]"):
+    with pytest.raises(ImportError, match="`plot` extra"):
         importlib.import_module("trajectory_tools.plots")

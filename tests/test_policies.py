@@ -76,6 +76,23 @@ def test_stock_policies_follow_the_seed(jit):
     assert 0.3 < first.action.mean() < 0.7
 
 
+@pytest.mark.parametrize("jit", [True, False])
+def test_seeded_random_ops_keep_their_distributions(jit):
+    @tf.function
+    def noise(_):
+        whole = tf.cast(tf.random.uniform([50], -2, 3, tf.int64), tf.float32)
+        return tf.stack(
+            [*(tf.random.uniform([50]) for _ in "ab"), whole, tf.random.normal([50])], 1
+        )
+
+    env = make_env(lambda: toys.Spaces(BOX, spaces.Box(-9, 9, (4,))), 50)
+    drawn = steps_of(env, noise, 10_000, jit_compile=jit).action
+    np.testing.assert_allclose(drawn.mean(axis=0), [0.5, 0.5, 0, 0], atol=0.05)
+    np.testing.assert_allclose(drawn.var(axis=0), [1 / 12, 1 / 12, 2, 1], rtol=0.06)
+    neighbours = np.hstack([drawn, np.roll(drawn, 1, 0), np.roll(drawn, 200, 0)])
+    assert abs(np.corrcoef(neighbours.T) - np.eye(12)).max() < 0.05
+
+
 def test_deterministic_turns_stock_exploration_off():
     env = make_env("CartPole-v1", 2)
     inner = q_policy_for(env)

@@ -5,64 +5,17 @@ one tensor of bytes, and so do their outputs.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import op_callbacks
 
+from trajectory_tools.collectors.policies.rewriting import seeded, without_replaced_ops
 from trajectory_tools.collectors.policies.seats import Graph
 from trajectory_tools.specs import Array
-
-_STATELESS = {
-    "RandomUniform": ("StatelessRandomUniform", ["shape"]),
-    "RandomUniformInt": ("StatelessRandomUniformInt", ["shape", "minval", "maxval"]),
-    "RandomStandardNormal": ("StatelessRandomNormal", ["shape"]),
-    "TruncatedNormal": ("StatelessTruncatedNormal", ["shape"]),
-    "Multinomial": ("StatelessMultinomial", ["logits", "num_samples"]),
-}
-
-
-@contextlib.contextmanager
-def rewriting(replace: Callable[[str, Any, Any], Any]) -> Iterator[None]:
-    """While tracing, lets `replace(op_type, inputs, output)` stand in for ops of this graph."""
-    graph = tf.compat.v1.get_default_graph()
-
-    def callback(op_type: str, inputs: Any, _: Any, outputs: Any, *__: Any, **where: Any) -> Any:
-        if where.get("graph") is not graph or len(outputs) != 1:
-            return outputs
-        replacement = replace(tf.compat.as_str(op_type), inputs, outputs[0])
-        return outputs if replacement is None else [replacement]
-
-    op_callbacks.add_op_callback(callback)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(callback)
-
-
-def _seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes random ops a function of `seed`. XLA ignores the seeds that they are given."""
-    count = 0
-
-    def replace(op_type: str, inputs: Any, output: Any) -> Any:
-        nonlocal count
-        if op_type not in _STATELESS:
-            return None
-        name, keys = _STATELESS[op_type]
-        arguments = dict(zip(keys, inputs))
-        if op_type != "RandomUniformInt":
-            arguments["output_dtype" if op_type == "Multinomial" else "dtype"] = output.dtype
-        count += 1
-        made = getattr(tf.raw_ops, name)(
-            seed=seed + np.array([count * 65_537 % 2**31, 0], np.int32), **arguments
-        )
-        made.set_shape(output.shape)
-        return made
-
-    return rewriting(replace)
 
 
 def _typed(raw: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
@@ -91,8 +44,8 @@ class CompiledCall:
         self._function: Any = None
         self._outputs: list[list[tuple[tuple[int, ...], Any, int]]] = []
 
-    def __call__(self, inputs: list[list[Array]], seed: Array) -> list[list[Array]]:
-        parts = [seed.tobytes(), *[array.tobytes() for own in inputs for array in own]]
+    def __call__(self, inputs: list[list[Array]], seed: int) -> list[list[Array]]:
+        parts = [seed.to_bytes(8, "little"), *[array.tobytes() for own in inputs for array in own]]
         packed = np.frombuffer(b"".join(parts), np.uint8)
         raw = self._first_call(inputs, packed) if self._function is None else self._run(packed)
         return [[np.ndarray(s, dtype, raw, at) for s, dtype, at in own] for own in self._outputs]
@@ -109,7 +62,10 @@ class CompiledCall:
                 lambda x: self._trace(x, inputs), jit_compile=jit, autograph=False
             )
             self._function = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
-            self._name, self._captured = self._function.name, self._function.captured_inputs
+            definition = without_replaced_ops(self._function.function_def)
+            self._name, self._captured = definition.signature.name, self._function.captured_inputs
+            context.context().add_function_def(definition)
+            weakref.finalize(self._function, context.remove_function, self._name).atexit = False
             try:
                 return self._run(packed)
             except BaseException:
@@ -123,9 +79,9 @@ class CompiledCall:
 
     def _trace(self, raw: Any, inputs: list[list[Array]]) -> Any:
         pieces = iter(tf.split(raw, [8, *(array.nbytes for own in inputs for array in own)]))
-        seed = _typed(next(pieces), np.dtype(np.int32), (2,))
+        seed = _typed(next(pieces), np.dtype(np.uint64), ())
         tensors = [[_unpack(next(pieces), array) for array in own] for own in inputs]
-        with _seeded(seed):
+        with seeded(seed):
             results = [graph(own, self._deterministic) for graph, own in zip(self._graphs, tensors)]
         self._outputs, parts, at = [], [], 0
         for own in results:

@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import binding, seats
-from trajectory_tools.collectors.policies.compiled import rewriting
 from trajectory_tools.collectors.policies.exploration import Strength, strength
 from trajectory_tools.collectors.policies.models import ModelSeats
+from trajectory_tools.collectors.policies.rewriting import rewriting
 from trajectory_tools.collectors.policies.seats import Moment, Policy, Seats
 from trajectory_tools.specs import Array
 

@@ -68,7 +68,7 @@ class _GraphSeats(Seats):
             except (ValueError, TypeError) as error:
                 raise ValueError(
                     "the saved policy does not take this environment's observations, "
-                    f"{spec.observation.describe()}, in batches of {size}"
+                    f"{map_leaves(str, spec.observation.spec)}, in batches of {size}"
                 ) from error
             self.info = Layout.of(step.info)
         self._chosen = len(spec.action.specs) + len(self.info.specs)

@@ -26,7 +26,7 @@ class Team:
     def __init__(self, policies: Any, copies: int, seed: int | None, jit: bool | None) -> None:
         self._policies, self._copies, self._jit = policies, copies, jit
         self._seeds = np.random.SeedSequence(seed)
-        self._key = self._seeds.generate_state(2).view(np.int32)
+        self._bits = np.random.PCG64(self._seeds.spawn(1)[0])
         self._groups: list[_Group] = []
         self._calls: dict[bool, CompiledCall] = {}
         self.infos: dict[Hashable, Layout] = {}
@@ -78,8 +78,7 @@ class Team:
                 self._calls[moment.deterministic] = CompiledCall(
                     graphs, moment.deterministic, self._jit
                 )
-            self._key[1:] += 1
-            outputs = iter(self._calls[moment.deterministic](inputs, self._key))
+            outputs = iter(self._calls[moment.deterministic](inputs, int(self._bits.random_raw())))
         chosen: Actions = {}
         for group, steps in due:
             try:

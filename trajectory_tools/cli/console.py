@@ -73,9 +73,6 @@ def _message(error: Exception) -> str:
         return "\n".join(line for line in lines if not line.startswith(" "))
     if text.startswith("in user code:"):  # AutoGraph lists its frames first.
         text = re.split(r"\n\n    (?=\w+: )", text, maxsplit=1)[-1]
-    if "matching concrete function" in text:  # TensorFlow lists every signature.
-        agent = text.partition("Could not")[0]
-        return f"{agent}the SavedModel was made for observations of another shape or dtype"
     text = re.sub(r"\b(salvage|overwrite)=True", r"--\1", text)
     text = re.sub(r"\b(split|last_rows)=", lambda m: f"--{m[1].replace('_', '-')} ", text)
     return text if text and isinstance(error, _PLAIN) else f"{type(error).__name__}: {text}"

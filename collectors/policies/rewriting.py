@@ -1,0 +1,86 @@
+"""Changes what a policy's ops do while it is traced, without its knowing."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+_STATELESS = {
+    "RandomUniform": ("StatelessRandomUniform", ["shape"]),
+    "RandomStandardNormal": ("StatelessRandomNormal", ["shape"]),
+    "TruncatedNormal": ("StatelessTruncatedNormal", ["shape"]),
+    "Multinomial": ("StatelessMultinomial", ["logits", "num_samples"]),
+}
+_RANDOM = {*_STATELESS, "RandomUniformInt"}
+
+
+@contextlib.contextmanager
+def rewriting(replace: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+    """While tracing, lets `replace(op_type, inputs, output)` stand in for ops of this graph."""
+    graph = tf.compat.v1.get_default_graph()
+
+    def callback(op_type: str, inputs: Any, _: Any, outputs: Any, *__: Any, **where: Any) -> Any:
+        if where.get("graph") is not graph or len(outputs) != 1:
+            return outputs
+        replacement = replace(tf.compat.as_str(op_type), inputs, outputs[0])
+        return outputs if replacement is None else [replacement]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes random ops a function of one random uint64. XLA ignores the seeds that they have."""
+    count = 0
+
+    def replace(op_type: str, inputs: Any, output: Any) -> Any:
+        nonlocal count
+        if op_type not in _RANDOM:
+            return None
+        count += 1
+        if op_type == "RandomUniformInt":
+            shape, low, high = inputs
+            span = tf.cast(high, tf.uint64) - tf.cast(low, tf.uint64)
+            made = low + tf.cast(_bits(seed, count, shape) % span, low.dtype)
+        elif op_type == "RandomUniform" and output.dtype == tf.float32:
+            top = tf.bitwise.right_shift(_bits(seed, count, inputs[0]), np.uint64(40))
+            made = tf.cast(top, tf.float32) * 2.0**-24
+        else:
+            name, keys = _STATELESS[op_type]
+            arguments = dict(zip(keys, inputs))
+            arguments["output_dtype" if op_type == "Multinomial" else "dtype"] = output.dtype
+            made = getattr(tf.raw_ops, name)(
+                seed=tf.cast(_bits(seed, count, [2]), tf.int32), **arguments
+            )
+        made.set_shape(output.shape)
+        return made
+
+    return rewriting(replace)
+
+
+def without_replaced_ops(definition: Any) -> Any:
+    """A renamed FunctionDef without the random ops that nothing reads. XLA would still run them."""
+    copy = type(definition)()
+    copy.CopyFrom(definition)
+    copy.signature.name += "_seeded"
+    read = [name for node in definition.node_def for name in node.input]
+    used = {name.lstrip("^").split(":")[0] for name in [*read, *definition.control_ret.values()]}
+    del copy.node_def[:]
+    copy.node_def.extend(n for n in definition.node_def if n.op not in _RANDOM or n.name in used)
+    return copy
+
+
+def _bits(seed: Any, stream: int, shape: Any) -> Any:
+    """SplitMix64, which XLA fuses. Its own generator costs more than a small network does."""
+    places = tf.cast(tf.range(tf.reduce_prod(shape)), tf.uint64) + np.uint64(stream << 32)
+    bits = seed + places * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        shifted = tf.bitwise.right_shift(bits, np.uint64(shift))
+        bits = tf.bitwise.bitwise_xor(bits, shifted) * np.uint64(factor)
+    return tf.reshape(bits, shape)
