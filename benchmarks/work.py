@@ -1,5 +1,6 @@
 """What a contestant hands to the harness, and the ways of measuring it."""
 
+import ctypes
 import gc
 import itertools
 import os
@@ -89,6 +90,7 @@ def rate_with_loading(start: Callable[[], Iterator[object]], batch_size: int) ->
 
 def _resident_bytes() -> int:
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Freed temporaries are no part of a buffer.
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 

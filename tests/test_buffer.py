@@ -130,6 +130,26 @@ def test_batches_drawn_ahead_give_way_to_new_rows():
     assert next(batches)[0].observation.numpy().min() >= 500
 
 
+def test_large_batches_gathered_in_the_background_are_repeatable_and_never_stale():
+    def run():
+        buffer, seen = tt.ReplayBuffer(), []
+        for start in (0, 1000):
+            buffer.clear()
+            rows = stack(episode(start, [1] * 300, True))
+            buffer.add_episode(
+                rows._replace(observation=rows.observation[:, None].repeat(20_000, 1))
+            )
+            if not seen:
+                batches = iter(datasets.sample(buffer, tt.Windows(2), 8))
+            for _ in range(40):
+                found = next(batches)[0].observation[:, -1, 0].numpy()
+                assert (found // 1000 == start // 1000).all()
+                seen += [*found, *buffer.sample(tt.Windows(1), 1)[1].ids[0]]
+        return seen
+
+    assert run() == run()
+
+
 def test_seeds_repeat_and_epochs_differ():
     buffer, _, _ = twin.filled(0, 100, 2, 50)
 

@@ -7,7 +7,9 @@ that have gone out of date.
 """
 
 import collections
+import contextlib
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -18,11 +20,14 @@ import tensorflow as tf
 
 from trajectory_tools.feeds import Feed
 from trajectory_tools.specs import Array
-from trajectory_tools.store.store import Lease
+from trajectory_tools.store.helper import meanwhile
+from trajectory_tools.store.store import Lease, locked
 from trajectory_tools.views import check_count
 
 MOST_BATCHES = 64
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 16 << 20
+_OVERLAP_BYTES = 128 << 10  # Batches this large are gathered while the ones before are used.
+_START_SECONDS = 1.0
 
 _cursors: dict[int, "_Cursor"] = {}
 _keys = itertools.count()
@@ -40,6 +45,8 @@ def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endle
     prioritized = any(store.settings for feed in parts for store in feed.live)
     batch_bytes = batch_size * sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in leaves)
     most = 1 if ragged or prioritized else min(max(BLOCK_BYTES // batch_bytes, 1), MOST_BATCHES)
+
+    overlaps = most > 1 and batch_bytes >= _OVERLAP_BYTES
 
     def pack(tensors: Any) -> Any:
         remaining = iter(tensors)
@@ -67,7 +74,7 @@ def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endle
         return blocks.map(_second)
 
     def start() -> Array:
-        return _key_for(_Cursor(parts, batch_size, most))
+        return _key_for(_Cursor(parts, batch_size, most, overlaps))
 
     keys = tf.data.Dataset.from_tensors(0).map(
         _plain(lambda _: tf.numpy_function(start, [], tf.int64))
@@ -110,43 +117,75 @@ def _advance(key: Array) -> list[Array]:
     return _cursors[key.item()].next_block()
 
 
-class _Cursor(Lease):
+class _Block(Lease):
+    """Several batches of each feed, drawn at once."""
+
+    def __init__(self, count: int) -> None:
+        self.alive, _ = _shared(count, bool)
+        self.alive[:] = True
+        self.parts: list[list[Array]] = []
+
+
+class _Cursor:
     """The state of one iterator."""
 
-    def __init__(self, feeds: list[Feed], batch_size: int, most: int) -> None:
+    def __init__(self, feeds: list[Feed], batch_size: int, most: int, overlaps: bool) -> None:
         self._feeds, self._batch_size, self._most = feeds, batch_size, most
         self._takes = [feed.start() for feed in feeds]
-        self._batches = most
+        self._stores = [store for feed in feeds for store in feed.live]
+        self._overlaps = overlaps and bool(self._stores)
+        self._current: _Block | None = None
+        self._upcoming: Callable[[], _Block | None] | None = None
         self._leftovers: collections.deque[list[Array]] = collections.deque()
-        self._begun = False
 
     def next_block(self) -> list[Array]:
         """A flag for each batch, then every leaf as `[batches, batch, ...]`. No flags end it."""
         if self._leftovers:
             return [np.ones(1, bool), *self._leftovers.popleft()]
-        # Draw less far ahead while the buffer changes too fast for the batches to be used.
-        count = min(self._batches * 2, self._most) if self.alive[-1] else max(self._batches // 2, 1)
-        self._batches, size = count, self._batch_size
-        if self._most > 1:
-            alive, _ = _shared(count, bool)
-            alive[:] = True
-            self.alive = alive
-            for feed in self._feeds:
-                for store in feed.live:
-                    store.lease(self)
-        parts = [optree.tree_leaves(take(count * size)) for take in self._takes]
-        lengths = {len(part[0]) for part in parts}
-        leaves = [leaf for part in parts for leaf in part]
-        if lengths == {0} and not self._begun:
+        is_first, block = self._current is None, self._next()
+        count, size = len(block.alive), self._batch_size
+        lengths = {len(part[0]) for part in block.parts}
+        leaves, block.parts = [leaf for part in block.parts for leaf in part], []
+        if lengths == {0} and is_first:
             self._feeds[0].refuse_empty()
-        self._begun = True
         if lengths == {0}:
-            return [self.alive[:0], *(leaf[None] if self._most > 1 else leaf for leaf in leaves)]
+            return [block.alive[:0], *(leaf[None] if self._most > 1 else leaf for leaf in leaves)]
         if self._most == 1:
-            return [self.alive, *leaves]
+            return [block.alive, *leaves]
         if lengths <= {0, count * size}:
             shaped = (leaf.reshape(count, len(leaf) // count, *leaf.shape[1:]) for leaf in leaves)
-            return [self.alive, *shaped]
+            return [block.alive, *shaped]
         for start in range(0, max(lengths), size):
             self._leftovers.append([leaf[None, start : start + size] for leaf in leaves])
         return self.next_block()
+
+    def _next(self) -> _Block:
+        """Draws less far ahead while the buffer changes too fast for the batches to be used."""
+        before, upcoming, self._upcoming = self._current, self._upcoming, None
+        block, count = upcoming() if upcoming else None, self._most
+        if before is not None:
+            size = len(before.alive)
+            count = max(size // 2, 1) if before.void else min(2 * size, self._most)
+        if block is None or block.void:
+            block = self._draw(count)
+        self._current = block
+        if self._overlaps and before is not None and not before.void and count == self._most:
+            started = threading.Event()
+            self._upcoming = meanwhile(self._draw_ahead, started)
+            started.wait(_START_SECONDS)
+        return block
+
+    def _draw(self, count: int) -> _Block:
+        block = _Block(count)
+        for store in self._stores if self._most > 1 else ():
+            store.lease(block)
+        block.parts = [optree.tree_leaves(take(count * self._batch_size)) for take in self._takes]
+        return block
+
+    def _draw_ahead(self, started: threading.Event) -> _Block | None:
+        """Takes the locks before the learner goes on, so that a seed still decides the batches."""
+        with locked(self._stores):
+            started.set()
+            with contextlib.suppress(ValueError):  # If it still fails when needed, it says why.
+                return self._draw(self._most)
+        return None

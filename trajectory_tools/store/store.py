@@ -25,7 +25,8 @@ _OTHER_END = 1 << 62  # See `tag`.
 class Lease:
     """Batches drawn ahead of their use. The store voids them once they are out of date."""
 
-    alive: Array = np.ones(1, bool)
+    alive: Array
+    void = False
 
 
 class Store:
@@ -150,7 +151,9 @@ class Store:
 
     def _end_leases(self) -> None:
         for lease in list(self._leases):
-            lease.alive[1:] = False  # The first batch is already on its way.
+            lease.void = True
+            lease.alive[1:] = False  # The first batch may be on its way.
+        self._leases.clear()
         self._leases_end = _NEVER
 
     def anchors(self, rule: Rule) -> Anchors:
