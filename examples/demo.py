@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import warnings
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+warnings.filterwarnings("ignore", category=SyntaxWarning)  # From TF-Agents' own source.
 
 import keras
 import numpy as np

@@ -162,6 +162,17 @@ def test_keras_actors_sample_or_take_the_mode(library):
     assert steps_of(env, model).action.all()
 
 
+def test_a_tf_function_keeps_its_python_control_flow():
+    @tf.function
+    def lean(observation):
+        if observation[0, 2] > 0:
+            return tf.constant([1])
+        return tf.constant([0])
+
+    rows = steps_of("CartPole-v1", lean)
+    assert (rows.action == (rows.observation[:, 2] > 0)).all()
+
+
 def test_continuous_actors():
     env = make_env("Pendulum-v1", 10)
     actions = steps_of(env, Actor(lambda x: (x[:, :1] * 0 + 0.5, x[:, :1] * 0 + 0.1)), 1000).action

@@ -11,6 +11,7 @@ from trajectory_tools import frames
 from trajectory_tools.collectors.envs.local import checked
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import seats
+from trajectory_tools.collectors.policies.rewriting import inlined
 from trajectory_tools.collectors.policies.seats import Moment, Policy, Seats
 from trajectory_tools.specs import Array
 from trajectory_tools.store.ring import MAX_DEPTH
@@ -96,7 +97,7 @@ class ModelSeats(Seats):
         if hasattr(model, "state_spec"):  # A TF-Agents network.
             result = model(observation, step_type=None, network_state=())[0]
         else:
-            result = getattr(model, "python_function", model)(observation)
+            result = (inlined(model) if self.graph else model)(observation)
         return self.policy.outputs(result, self.spec, deterministic)
 
     def _on_host(self, steps: Array, deterministic: bool) -> list[Array]:

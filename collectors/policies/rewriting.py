@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.autograph.impl.api import convert
 from tensorflow.python.framework import op_callbacks
 
 _STATELESS = {
@@ -33,6 +34,14 @@ def rewriting(replace: Callable[[str, Any, Any], Any]) -> Iterator[None]:
         yield
     finally:
         op_callbacks.remove_op_callback(callback)
+
+
+def inlined(function: Any) -> Any:
+    """The body of a `tf.function`, to be traced into this graph, where `rewriting` reaches it."""
+    if not hasattr(function, "python_function"):
+        return function
+    body = function.python_function
+    return convert(recursive=True)(body) if getattr(function, "_autograph", False) else body
 
 
 def seeded(seed: Any) -> contextlib.AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trajectory_tools import compat
 from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
+from trajectory_tools.collectors.policies.rewriting import inlined
 from trajectory_tools.collectors.policies.seats import Moment, Seats
 from trajectory_tools.rows import FIRST
 from trajectory_tools.specs import Array, Layout, map_leaves
@@ -94,10 +95,7 @@ class _GraphSeats(Seats):
             _where(steps["kind"] == FIRST, *pair) for pair in zip(tf.nest.flatten(initial), kept)
         ]
         policy = _greedy(self._policy) if deterministic else self._policy
-        # Inside a tf.function of its own, the policy's random ops would escape the driver's seed.
-        action = policy.action
-        if hasattr(policy, "info_spec"):
-            action = getattr(action, "python_function", action)
+        action = inlined(policy.action) if hasattr(policy, "info_spec") else policy.action
         step = action(self._time_step(steps), tf.nest.pack_sequence_as(initial, state))
         specs = self.spec.action.specs + self.info.specs
         leaves = self.spec.action.leaves(step.action)
