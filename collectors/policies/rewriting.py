@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.impl.api import convert
+from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.framework import op_callbacks
 
 _STATELESS = {
@@ -41,7 +41,9 @@ def inlined(function: Any) -> Any:
     if not hasattr(function, "python_function"):
         return function
     body = function.python_function
-    return convert(recursive=True)(body) if getattr(function, "_autograph", False) else body
+    if not getattr(function, "_autograph", False):
+        return body
+    return tf.__internal__.autograph.tf_convert(body, ControlStatusCtx(Status.ENABLED))
 
 
 def seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
