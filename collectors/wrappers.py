@@ -15,6 +15,7 @@ from trajectory_tools.collectors.envs.spaces import bounded
 from trajectory_tools.collectors.envs.steps import (
     HEADER,
     MASK,
+    UNBOUNDED,
     Actions,
     AgentSpec,
     Copies,
@@ -23,8 +24,6 @@ from trajectory_tools.collectors.envs.steps import (
 )
 from trajectory_tools.rows import FIRST, JOINT
 from trajectory_tools.specs import Array, Spec, map_leaves
-
-_UNBOUNDED = 1e30  # Many environments write the largest float for "no bound".
 
 
 class Wrapper(abc.ABC):
@@ -99,15 +98,15 @@ def _rebuilt(records: Array, inner: AgentSpec, outer: AgentSpec, observation: An
 def _scaling(spec: Spec) -> tuple[Array, Array, Array]:
     """Which elements have a range, and the centre and half-width that map it onto [-1, 1]."""
     low, high = (np.asarray(bound, np.float64) for bound in bounds(spec))
-    scaled = (abs(low) < _UNBOUNDED) & (abs(high) < _UNBOUNDED)
+    scaled = (abs(low) < UNBOUNDED) & (abs(high) < UNBOUNDED)
     low, high = np.where(scaled, low, -1), np.where(scaled, high, 1)
     return scaled, (high + low) / 2, (high - low) / 2
 
 
 def _unit_spec(spec: Spec) -> Spec:
     scaled, (low, high) = _scaling(spec)[0], bounds(spec)
-    low = np.where(scaled, -1, np.where(low > -_UNBOUNDED, low, -np.inf))
-    high = np.where(scaled, 1, np.where(high < _UNBOUNDED, high, np.inf))
+    low = np.where(scaled, -1, np.where(low > -UNBOUNDED, low, -np.inf))
+    high = np.where(scaled, 1, np.where(high < UNBOUNDED, high, np.inf))
     return bounded(spec.shape, spec.dtype if spec.dtype.kind == "f" else np.float32, low, high)
 
 

@@ -9,6 +9,7 @@ from trajectory_tools.specs import Array, Layout, Spec
 
 IDLE, ACTING, WAITING = 0, 1, 2  # WAITING: shown to the agent, in a copy that is paused.
 MASK = "action_mask"
+UNBOUNDED = 1e30  # Many environments write the largest float for "no bound".
 
 HEADER = np.dtype(
     [

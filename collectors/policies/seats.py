@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec, bounds
+from trajectory_tools.collectors.envs.steps import ACTING, UNBOUNDED, AgentSpec, bounds
 from trajectory_tools.rows import FIRST
 from trajectory_tools.specs import Array, Layout, Spec
 
@@ -108,11 +108,13 @@ class RandomSeats(Seats):
                 raise ValueError("random integer actions need a spec with bounds")
             return self.random.integers(low, high, shape, spec.dtype, endpoint=True)
         low, high = low.astype(float), high.astype(float)
-        closed = (abs(low) < 1e30) & (abs(high) < 1e30)
+        closed = (abs(low) < UNBOUNDED) & (abs(high) < UNBOUNDED)
         even = self.random.uniform(np.where(closed, low, 0), np.where(closed, high, 0), shape)
         normal = self.random.normal(size=shape)
         free = np.where(
-            low > -1e30, low + abs(normal), np.where(high < 1e30, high - abs(normal), normal)
+            low > -UNBOUNDED,
+            low + abs(normal),
+            np.where(high < UNBOUNDED, high - abs(normal), normal),
         )
         return clipped(np.where(closed, even, free), spec)
 
