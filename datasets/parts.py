@@ -31,7 +31,10 @@ class Part:
 
     @classmethod
     def of(cls, source: "sources.Source | Part", **options: Any) -> "Part":
-        return source if isinstance(source, Part) else cls(sources.resolve(source, **options))
+        if not isinstance(source, Part):
+            return cls(sources.resolve(source, **options))
+        sources.refuse_options(options)
+        return source
 
 
 @dataclasses.dataclass(frozen=True)

@@ -53,6 +53,7 @@ def sample(
     if not isinstance(source, Mixture):
         part = Part.of(source, **options)
         return _dataset(feeds_of(part), len(part.agents) > 1, batch_size, True)
+    sources.refuse_options(options)
     each = [feeds_of(part) for part in source.parts]
     if all(len(part.agents) == 1 for part in source.parts):
         each = [{None: feed} for own in each for feed in own.values()]
@@ -86,20 +87,21 @@ def single_pass(
     return _dataset(found, len(part.agents) > 1, batch_size, False)
 
 
-def rows(source: Source, batch_size: int | None = None, **options: Any) -> Any:
+def rows(
+    source: Source, batch_size: int | None = None, *, agent: Hashable = None, **options: Any
+) -> Any:
     """`Trajectory` rows in stream order, one at a time or in blocks of `batch_size`.
 
     For TFRecord files it has TensorFlow ops only, so it can be checkpointed and served by the
     tf.data service. For several agents it yields dicts by agent, which needs equally many rows;
     otherwise pass `agent=`.
     """
-    chosen = options.pop("agent", None)
     found = {a: s for a, s in sources.series_of(source, **options).items() if a is not JOINT}
-    if chosen is not None:
-        if chosen not in found:
-            raise ValueError(f"there is no agent {chosen!r}; the source has {list(found)}")
-        found = {chosen: found[chosen]}
-    counts = {agent: series.rows for agent, series in found.items()}
+    if agent is not None:
+        if agent not in found:
+            raise ValueError(f"there is no agent {agent!r}; the source has {list(found)}")
+        found = {agent: found[agent]}
+    counts = {a: series.rows for a, series in found.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(f"the agents' rows differ in number, {counts}. Choose one with agent=.")
     if not any(counts.values()):
@@ -107,10 +109,8 @@ def rows(source: Source, batch_size: int | None = None, **options: Any) -> Any:
     if batch_size is not None:
         check_count("batch_size", batch_size)
     made = {
-        agent: series.dataset().unbatch()
-        if batch_size is None
-        else series.dataset().rebatch(batch_size)
-        for agent, series in found.items()
+        a: series.dataset().rebatch(batch_size) if batch_size else series.dataset().unbatch()
+        for a, series in found.items()
     }
     return tf.data.Dataset.zip(made) if len(made) > 1 else next(iter(made.values()))
 

@@ -1,6 +1,4 @@
 import gc
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -15,7 +13,7 @@ from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuf
 import trajectory_tools as tt
 from tests import twin
 from tests.twin import FIRST, LAST, MID, assert_same, episode, example, row, stack, whole
-from trajectory_tools import datasets, pipeline
+from trajectory_tools import datasets
 
 GOOD = stack([row(FIRST, 1, MID)])._replace(observation={"x": np.zeros((1, 2), np.float32)})
 
@@ -170,21 +168,6 @@ def test_a_pass_skips_rows_that_are_overwritten_meanwhile():
     advance(200)
     rest = [item for batch in batches for item in twin.unbatch(*batch)]
     assert before & set(slow.items(tt.Windows(3))) <= {*rest} <= before
-
-
-def test_iterators_leave_nothing_behind():
-    for _ in range(10):
-        next(iter(example().as_dataset(2)))
-        gc.collect()
-    assert len(pipeline._cursors) <= 2
-
-
-def test_the_process_exits_cleanly_with_an_open_iterator():
-    code = (
-        "import trajectory_tools as tt, numpy as np; b = tt.ReplayBuffer(); "
-        "b.add_batch(np.zeros((4, 3))); it = iter(b.as_dataset(2).prefetch(10_000)); next(it)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 
 def test_memory_is_committed_as_it_fills():

@@ -69,3 +69,14 @@ def test_statistics_match_numpy_and_normalise(tmp_path):
     )
     train = datasets.split(buffer, 0.5)[0]
     assert datasets.statistics(train).count.action == len(episodes_in(train))
+
+
+def test_an_option_that_would_have_no_effect_is_refused(tmp_path):
+    buffer = example()
+    tt.export(buffer, tmp_path)
+    files = tt.Files(tmp_path)
+    for source in (buffer, files, datasets.split(files)[0], datasets.mix([buffer, files], [1, 1])):
+        with pytest.raises(TypeError, match="unexpected argument shufle"):
+            datasets.sample(source, tt.Windows(2), 2, shufle=True)
+    with pytest.raises(TypeError, match=r"salvage.*tt\.Files\(path"):
+        tt.load(files, salvage=True)

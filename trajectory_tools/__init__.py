@@ -2,6 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+# optree stops working in its exit handler. Imported now, it outlasts the handlers that users add.
+import optree  # noqa: F401
+
 from trajectory_tools import _lazy, _legacy_keras
 
 if TYPE_CHECKING:

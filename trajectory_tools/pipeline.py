@@ -10,7 +10,6 @@ import collections
 import contextlib
 import itertools
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -18,6 +17,8 @@ import numpy as np
 import optree
 import tensorflow as tf
 
+from trajectory_tools import callbacks
+from trajectory_tools.callbacks import plain
 from trajectory_tools.feeds import Feed
 from trajectory_tools.specs import Array
 from trajectory_tools.store.helper import meanwhile
@@ -28,9 +29,6 @@ MOST_BATCHES = 64
 BLOCK_BYTES = 16 << 20
 _OVERLAP_BYTES = 128 << 10  # Batches this large are gathered while the ones before are used.
 _START_SECONDS = 1.0
-
-_cursors: dict[int, "_Cursor"] = {}
-_keys = itertools.count()
 
 
 def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endless: bool) -> Any:
@@ -48,81 +46,42 @@ def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endle
 
     overlaps = most > 1 and batch_bytes >= _OVERLAP_BYTES
 
-    def pack(tensors: Any) -> Any:
+    def spec_of(leaf: Array) -> Any:
+        inner = (None, *leaf.shape[2:]) if ragged and leaf.ndim > 1 else leaf.shape[1:]
+        outer = (None,) * (most > 1) + (batch_size if endless else None,)
+        return tf.TensorSpec(outer + inner, tf.string if leaf.dtype.hasobject else leaf.dtype)
+
+    def pack(_: Any, *tensors: Any) -> Any:
         remaining = iter(tensors)
         batches = [tree.unflatten(itertools.islice(remaining, len(part))) for part, tree in flat]
         if isinstance(feeds, Feed):
             return batches[0]
         return tuple(dict(zip(feeds, halves)) for halves in zip(*batches))
 
-    def next_block(key: Any) -> Any:
-        dtypes = [tf.string if leaf.dtype.hasobject else leaf.dtype for leaf in leaves]
-        alive, *tensors = tf.numpy_function(_advance, [key], [tf.bool, *dtypes])
-        alive.set_shape([None])
-        for tensor, leaf in zip(tensors, leaves):
-            inner = (None, *leaf.shape[2:]) if ragged and leaf.ndim > 1 else leaf.shape[1:]
-            outer = (None,) * (most > 1) + (batch_size if endless else None,)
-            tensor.set_shape(outer + inner)
-        return alive, pack(tensors)
-
-    def batches(key: Any) -> Any:
-        blocks = tf.data.Dataset.from_tensors(key).repeat().map(_plain(next_block))
+    def batches(blocks: Any) -> Any:
         if not endless:
-            blocks = blocks.take_while(_plain(lambda alive, _: tf.size(alive) > 0))
+            blocks = blocks.take_while(plain(lambda alive, *_: tf.size(alive) > 0))
         if most > 1:
-            blocks = blocks.flat_map(_slices).filter(_first)
-        return blocks.map(_second)
+            blocks = blocks.flat_map(_slices).filter(callbacks.first)
+        return blocks.map(plain(pack))
 
-    def start() -> Array:
-        return _key_for(_Cursor(parts, batch_size, most, overlaps))
-
-    keys = tf.data.Dataset.from_tensors(0).map(
-        _plain(lambda _: tf.numpy_function(start, [], tf.int64))
+    return callbacks.dataset(
+        lambda: _Cursor(parts, batch_size, most, overlaps).next_block,
+        [tf.TensorSpec([None], tf.bool), *map(spec_of, leaves)],
+        batches,
     )
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False  # It would hold stale batches.
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return keys.flat_map(_plain(batches)).with_options(options)
 
 
-def _plain(function: Callable[..., Any]) -> Any:
-    return tf.autograph.experimental.do_not_convert(function)
-
-
-# tf.data runs functions that only select arguments without entering the executor.
-_first, _second = _plain(lambda alive, _: alive), _plain(lambda _, batch: batch)
-
-
-@_plain
+@plain
 def _slices(*block: Any) -> Any:
     return tf.data.Dataset.from_tensor_slices(block)
-
-
-def _shared(count: int, dtype: Any) -> tuple[Array, Array]:
-    """An array that TensorFlow will use in place, and the memory under it."""
-    memory = np.empty(count * np.dtype(dtype).itemsize + 64, np.uint8)
-    return np.ndarray((count,), dtype, memory, -memory.ctypes.data % 64), memory
-
-
-def _key_for(cursor: "_Cursor") -> Array:
-    """A key that keeps the cursor for as long as an iterator holds its tensor."""
-    key, memory = _shared(1, np.int64)
-    key[0] = number = next(_keys)
-    _cursors[number] = cursor
-    weakref.finalize(memory, _cursors.pop, number)
-    return key
-
-
-def _advance(key: Array) -> list[Array]:
-    return _cursors[key.item()].next_block()
 
 
 class _Block(Lease):
     """Several batches of each feed, drawn at once."""
 
     def __init__(self, count: int) -> None:
-        self.alive, _ = _shared(count, bool)
-        self.alive[:] = True
+        self.alive = callbacks.shared((count,), True)
         self.parts: list[list[Array]] = []
 
 

@@ -28,8 +28,7 @@ def resolve(source: Source, **options: Any) -> Files | dict[Hashable, Store]:
     """The files or the stores of a source. `options` are those of `Files`."""
     if not isinstance(source, Files | Saveable | Mapping):
         return Files(source, **options)
-    if options:
-        raise TypeError(f"{', '.join(options)} applies only to paths")
+    refuse_options(options)
     if isinstance(source, Files):
         return source
     if isinstance(source, Saveable):
@@ -41,6 +40,15 @@ def resolve(source: Source, **options: Any) -> Files | dict[Hashable, Store]:
     if not stores:
         raise ValueError("the buffers are empty and know no agent yet. Construct the driver first.")
     return stores
+
+
+def refuse_options(options: Mapping[str, Any]) -> None:
+    """For a source that is not a path, where they would have no effect."""
+    if options:
+        raise TypeError(
+            f"unexpected argument {', '.join(options)}. The options of tt.Files apply only where "
+            "the source is a path; otherwise use tt.Files(path, ...) as the source."
+        )
 
 
 def series_of(source: Source, **options: Any) -> dict[Hashable, Series]:
@@ -95,6 +103,8 @@ def load(
     The capacity is just enough, unless a larger one is given. `seed`, `priorities` and `directory`
     are those of the buffer; `options`, such as `salvage`, those of `Files`.
     """
+    if isinstance(path, Files):
+        refuse_options(options)
     files = path if isinstance(path, Files) else Files(path, **options)
     buffers = load_all(files.series, capacity, seed, priorities=priorities, directory=directory)
     return buffers if len(files.agents) > 1 else buffers[files.agents[0]]

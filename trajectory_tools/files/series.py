@@ -1,12 +1,14 @@
 """One agent's rows on disk, whatever the format."""
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import optree
 import tensorflow as tf
 
+from trajectory_tools import callbacks
 from trajectory_tools.compat import tensor_specs
 from trajectory_tools.rows import Block
 from trajectory_tools.specs import Layout
@@ -30,14 +32,16 @@ class Series(abc.ABC):
     def dataset(self) -> Any:
         """All rows in order, as a dataset of blocks `[rows, ...]`."""
 
-        def blocks() -> Iterable[Any]:
-            return (tuple(block.leaves) for chain in self.chains(True) for block in chain)
+        def start() -> callbacks.Advance:
+            blocks = ([np.array(True), *b.leaves] for chain in self.chains(True) for b in chain)
+            end = [np.array(False), *(np.empty((0, *s.shape), s.dtype) for s in self.layout.specs)]
+            return lambda: next(blocks, end)
 
-        signature = tuple(
-            tf.TensorSpec([None, *spec.shape], spec.dtype)
-            for spec in optree.tree_leaves(tensor_specs(self.layout.spec))
-        )
-        made = tf.data.Dataset.from_generator(blocks, output_signature=signature)
-        return made.map(
-            tf.autograph.experimental.do_not_convert(lambda *x: self.layout.unflatten(x))
+        specs = optree.tree_leaves(tensor_specs(self.layout.spec))
+        signature = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+        pack = callbacks.plain(lambda _, *leaves: self.layout.unflatten(leaves))
+        return callbacks.dataset(
+            start,
+            [tf.TensorSpec([], tf.bool), *signature],
+            lambda blocks: blocks.take_while(callbacks.first).map(pack),
         )

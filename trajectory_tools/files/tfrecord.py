@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trajectory_tools.callbacks import plain
 from trajectory_tools.compat import Trajectory, Transition
 from trajectory_tools.files import conventions, decoder, records, sidecar
 from trajectory_tools.files.conventions import Annotator, Convention, Evidence, LastRows
@@ -179,7 +180,6 @@ def _decoded(shard: Shard) -> Iterator[list[Array]]:
 
 def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:
     size = min(max(2 * records.CHUNK_BYTES // max(kind.layout.row_bytes, 1), 1), 4096)
-    plain = tf.autograph.experimental.do_not_convert
     ending = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
 
     def blocks(path: Any, compression: Any, rows: Any) -> Any:

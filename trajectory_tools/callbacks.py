@@ -1,0 +1,123 @@
+"""Datasets whose elements come from Python, and that let the process exit while they run.
+
+A tf.data thread that is waiting for the GIL when the interpreter shuts down never returns, and its
+iterator then waits for it for ever. So every iterator looks at a flag before it calls Python. The
+flag is in memory that both sides share, and is cleared before the shutdown begins.
+"""
+
+import atexit
+import functools
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools.specs import Array
+
+Advance = Callable[[], list[Array]]
+_SETTLE_SECONDS = 0.1  # For a thread that has passed its flag to arrive in Python, or to leave.
+
+
+class _Iterator(NamedTuple):
+    advance: Advance
+    is_open: Array
+
+
+_iterators: dict[int, _Iterator] = {}
+_keys = itertools.count()
+_calls_under_way: list[None] = []
+
+
+def dataset(
+    start: Callable[[], Advance], signature: Sequence[Any], shape: Callable[[Any], Any]
+) -> Any:
+    """Each iterator calls `start`, and then its result again and again for tuples of tensors.
+
+    `shape` makes the final dataset from that endless one. It is applied where tf.data's optimiser
+    does not reach, which would run maps in parallel and so hold elements that go stale.
+    """
+
+    def element(_: Any, key: Any) -> Any:
+        tensors = tf.numpy_function(_advance, [key], [spec.dtype for spec in signature])
+        for tensor, spec in zip(tf.nest.flatten(tensors), signature):
+            tensor.set_shape(spec.shape)
+        return tuple(tf.nest.flatten(tensors))
+
+    def elements(is_open: Any, key: Any) -> Any:
+        turns = tf.data.Dataset.from_tensors((is_open, key)).repeat().take_while(first)
+        # A closed iterator then fails. If it just ended, `repeat` would open another.
+        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        return shape(turns.apply(endless).map(plain(element)))
+
+    def begin(_: Any) -> Any:
+        is_open, key = tf.numpy_function(lambda: _open(start), [], [tf.bool, tf.int64])
+        is_open.set_shape([])
+        return is_open, key
+
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # It would hold stale batches.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    made = tf.data.Dataset.from_tensors(0).map(plain(begin)).flat_map(plain(elements))
+    return made.with_options(options)
+
+
+def plain(function: Callable[..., Any]) -> Any:
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+# tf.data runs functions that only select arguments without entering the executor.
+first = plain(lambda flag, *_: flag)
+
+
+def shared(shape: tuple[int, ...], value: bool | int) -> Array:
+    """An array filled with `value`, aligned so that TensorFlow will use it in place."""
+    dtype = np.dtype(type(value))
+    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + 64, np.uint8)
+    array: Array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+    array[...] = value
+    return array
+
+
+def _counted(function: Callable[[Any], list[Array]]) -> Callable[[Any], list[Array]]:
+    @functools.wraps(function)
+    def call(argument: Any) -> list[Array]:
+        _calls_under_way.append(None)
+        try:
+            return function(argument)
+        finally:
+            _calls_under_way.pop()
+
+    return call
+
+
+@_counted
+def _open(start: Callable[[], Advance]) -> list[Array]:
+    """A flag, and a key that keeps the iterator's state for as long as TensorFlow holds it."""
+    number = next(_keys)
+    is_open, key = shared((), True), shared((), number)
+    _iterators[number] = _Iterator(start(), is_open)
+    weakref.finalize(key.base, _iterators.pop, number).atexit = False
+    return [is_open, key]
+
+
+@_counted
+def _advance(key: Array) -> list[Array]:
+    return _iterators[key.item()].advance()
+
+
+@atexit.register
+def _close_all() -> None:
+    was_busy = False
+    while True:
+        flags = [each.is_open for each in _iterators.copy().values() if each.is_open]
+        for flag in flags:
+            flag[...] = False
+        is_busy = bool(_calls_under_way)
+        if not (flags or is_busy or was_busy):
+            return
+        was_busy = is_busy
+        time.sleep(_SETTLE_SECONDS)
