@@ -17,7 +17,7 @@ def afterwards():
     try:
         for _ in range(1000):
             next(resting)
-    except tf.errors.FailedPreconditionError:
+    except tf.errors.CancelledError:
         print("the old iterator fails")
     print("a new one gives", len(next(iter(buffer.as_dataset(2)))[1].ids))
 
@@ -36,6 +36,7 @@ busy = [
         example(priorities=tt.Prioritized()).as_dataset(2),
         datasets.single_pass(buffer, tt.Windows(2), 2),
         datasets.rows(buffer),
+        buffer.as_dataset(2).ignore_errors(),
     )
 ]
 for iterator in (resting, *busy):

@@ -49,9 +49,8 @@ def dataset(
 
     def elements(is_open: Any, key: Any) -> Any:
         turns = tf.data.Dataset.from_tensors((is_open, key)).repeat().take_while(first)
-        # A closed iterator then fails. If it just ended, `repeat` would open another.
-        endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-        return shape(turns.apply(endless).map(plain(element)))
+        refusals = tf.data.Dataset.from_tensors((is_open, key)).repeat().map(_cancel)
+        return shape(turns.concatenate(refusals).map(plain(element)))
 
     def begin(_: Any) -> Any:
         is_open, key = tf.numpy_function(lambda: _open(start), [], [tf.bool, tf.int64])
@@ -71,6 +70,19 @@ def plain(function: Callable[..., Any]) -> Any:
 
 # tf.data runs functions that only select arguments without entering the executor.
 first = plain(lambda flag, *_: flag)
+
+
+@plain
+def _cancel(is_open: Any, key: Any) -> tuple[Any, Any]:
+    """Raises CancelledError without Python, by adding to a closed queue.
+
+    After an end `repeat` would open another iterator, and `ignore_errors` retries any other error.
+    """
+    queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], name="the_process_is_exiting")
+    with tf.control_dependencies([tf.raw_ops.QueueCloseV2(handle=queue)]):
+        refused = tf.raw_ops.QueueEnqueueV2(handle=queue, components=[is_open])
+    with tf.control_dependencies([refused]):
+        return tf.identity(is_open), tf.identity(key)
 
 
 def shared(shape: tuple[int, ...], value: bool | int) -> Array:
