@@ -101,17 +101,20 @@ def rows(
         if agent not in found:
             raise ValueError(f"there is no agent {agent!r}; the source has {list(found)}")
         found = {agent: found[agent]}
-    counts = {a: series.rows for a, series in found.items()}
-    if len(set(counts.values())) > 1:
-        raise ValueError(f"the agents' rows differ in number, {counts}. Choose one with agent=.")
-    if not any(counts.values()):
-        raise ValueError("the source is empty: it holds no row")
     if batch_size is not None:
         check_count("batch_size", batch_size)
-    made = {
-        a: series.dataset().rebatch(batch_size) if batch_size else series.dataset().unbatch()
-        for a, series in found.items()
-    }
+
+    def check() -> None:
+        counts = {a: series.rows for a, series in found.items()}
+        if len(set(counts.values())) > 1:
+            raise ValueError(
+                f"the agents' rows differ in number, {counts}. Choose one with agent=."
+            )
+        if not any(counts.values()):
+            raise ValueError("the source is empty: it holds no row")
+
+    blocks = {a: series.dataset(check) for a, series in found.items()}
+    made = {a: b.rebatch(batch_size) if batch_size else b.unbatch() for a, b in blocks.items()}
     return tf.data.Dataset.zip(made) if len(made) > 1 else next(iter(made.values()))
 
 

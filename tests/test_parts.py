@@ -76,7 +76,23 @@ def test_an_option_that_would_have_no_effect_is_refused(tmp_path):
     tt.export(buffer, tmp_path)
     files = tt.Files(tmp_path)
     for source in (buffer, files, datasets.split(files)[0], datasets.mix([buffer, files], [1, 1])):
-        with pytest.raises(TypeError, match="unexpected argument shufle"):
+        with pytest.raises(TypeError, match="unexpected argument shufle$"):
             datasets.sample(source, tt.Windows(2), 2, shufle=True)
     with pytest.raises(TypeError, match=r"salvage.*tt\.Files\(path"):
         tt.load(files, salvage=True)
+
+
+def test_rows_looks_at_a_buffer_when_iteration_starts():
+    a, b = example(), example()
+    b.clear()
+    both, alone = datasets.rows({"a": a, "b": b}), datasets.rows(b)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="holds no row"):
+        list(alone)
+    for one in episode(10, [1, 2], True):
+        b.add_batch(stack([one]))
+    assert [int(row.observation) for row in alone] == [10, 11, 12]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="differ in number.*agent="):
+        list(both)
+    for one in episode(20, [3, 4, 5], False):
+        b.add_batch(stack([one]))
+    assert len(list(both)) == len(a) == 7

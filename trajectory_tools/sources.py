@@ -1,6 +1,7 @@
 """Buffers and files as one kind of thing: loading, exporting and reading rows in order."""
 
 import contextlib
+import inspect
 import os
 import tempfile
 from collections.abc import Hashable, Iterator, Mapping
@@ -44,6 +45,8 @@ def resolve(source: Source, **options: Any) -> Files | dict[Hashable, Store]:
 
 def refuse_options(options: Mapping[str, Any]) -> None:
     """For a source that is not a path, where they would have no effect."""
+    if unknown := options.keys() - inspect.signature(Files).parameters.keys():
+        raise TypeError(f"unexpected argument {', '.join(sorted(unknown))}")
     if options:
         raise TypeError(
             f"unexpected argument {', '.join(options)}. The options of tt.Files apply only where "
@@ -64,7 +67,11 @@ def as_series(found: Files | dict[Hashable, Store]) -> dict[Hashable, Series]:
 
 class _Stored(Series):
     def __init__(self, store: Store) -> None:
-        self._store, self.layout, self.rows = store, store.known_ring().layout, len(store)
+        self._store, self.layout = store, store.known_ring().layout
+
+    @property
+    def rows(self) -> int:  # type: ignore[override]
+        return len(self._store)
 
     def chains(self, whole_streams: bool, repair: bool = True) -> list[Chain]:
         with self._store.lock:

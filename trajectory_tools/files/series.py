@@ -1,7 +1,7 @@
 """One agent's rows on disk, whatever the format."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,11 @@ class Series(abc.ABC):
         step types stay as they were written.
         """
 
-    def dataset(self) -> Any:
-        """All rows in order, as a dataset of blocks `[rows, ...]`."""
+    def dataset(self, check: Callable[[], None]) -> Any:
+        """All rows in order, as blocks `[rows, ...]`. `check` runs before they are read."""
 
         def start() -> callbacks.Advance:
+            check()
             blocks = ([np.array(True), *b.leaves] for chain in self.chains(True) for b in chain)
             end = [np.array(False), *(np.empty((0, *s.shape), s.dtype) for s in self.layout.specs)]
             return lambda: next(blocks, end)

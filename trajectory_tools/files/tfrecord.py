@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -146,8 +146,9 @@ class Shards(Series):
                 yield Block(self.layout, leaves, marks, "file", 1)
             gap = BREAK if done < shard.rows else 0
 
-    def dataset(self) -> Any:
+    def dataset(self, check: Callable[[], None]) -> Any:
         """The records as they are, with TensorFlow ops only."""
+        check()
         runs = itertools.groupby(self.shards, lambda shard: shard.kind)
         parts = [_records(kind, list(shards), self.layout) for kind, shards in runs]
         whole = parts[0]
