@@ -1,6 +1,10 @@
 import gc
 import subprocess
 import sys
+from types import SimpleNamespace
+
+import pytest
+import tensorflow as tf
 
 from tests.twin import example
 from trajectory_tools import callbacks
@@ -51,6 +55,22 @@ def test_iterators_leave_nothing_behind():
         next(iter(example().as_dataset(2)))
         gc.collect()
     assert len(callbacks._iterators) <= before + 2
+
+
+def test_an_iterator_that_opens_during_the_closing_is_closed(monkeypatch):
+    dataset, opened = example().as_dataset(2), []
+
+    def open_one(_):
+        opened.append(iter(dataset))
+        with pytest.raises(tf.errors.CancelledError):
+            next(opened[-1])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(callbacks, "_iterators", {})
+        patch.setattr(callbacks, "time", SimpleNamespace(sleep=open_one))
+        callbacks._close_all()
+    assert len(opened) == 1
+    assert len(next(iter(dataset))[1].ids) == 2
 
 
 def test_open_iterators_stop_calling_python_before_the_process_exits(pytestconfig):

@@ -8,6 +8,7 @@ flag is in memory that both sides share, and is cleared before the shutdown begi
 import atexit
 import functools
 import itertools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ class _Iterator(NamedTuple):
 _iterators: dict[int, _Iterator] = {}
 _keys = itertools.count()
 _calls_under_way: list[None] = []
+_closing = threading.Event()
 
 
 def dataset(
@@ -112,6 +114,8 @@ def _open(start: Callable[[], Advance]) -> list[Array]:
     number = next(_keys)
     is_open, key = shared((), True), shared((), number)
     _iterators[number] = _Iterator(start(), is_open)
+    if _closing.is_set():
+        is_open[...] = False
     weakref.finalize(key.base, _iterators.pop, number).atexit = False
     return [is_open, key]
 
@@ -123,13 +127,13 @@ def _advance(key: Array) -> list[Array]:
 
 @atexit.register
 def _close_all() -> None:
-    was_busy = False
-    while True:
-        flags = [each.is_open for each in _iterators.copy().values() if each.is_open]
-        for flag in flags:
-            flag[...] = False
+    """Waits even if none is open: `repeat` may be between one iterator and the next."""
+    _closing.set()
+    for each in _iterators.copy().values():
+        each.is_open[...] = False
+    is_busy = True
+    while is_busy:
         is_busy = bool(_calls_under_way)
-        if not (flags or is_busy or was_busy):
-            return
-        was_busy = is_busy
         time.sleep(_SETTLE_SECONDS)
+        is_busy |= bool(_calls_under_way)
+    _closing.clear()  # Later exit handlers may read datasets of their own.
