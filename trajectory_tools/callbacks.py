@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from trajectory_tools import in_graph
 from trajectory_tools.specs import Array
 
 Advance = Callable[[], list[Array]]
@@ -44,20 +45,15 @@ def dataset(
     """
 
     def element(_: Any, key: Any) -> Any:
-        tensors = tf.numpy_function(_advance, [key], [spec.dtype for spec in signature])
-        for tensor, spec in zip(tf.nest.flatten(tensors), signature):
-            tensor.set_shape(spec.shape)
-        return tuple(tf.nest.flatten(tensors))
+        return in_graph.call(_advance, [key], signature)
 
     def elements(is_open: Any, key: Any) -> Any:
-        turns = tf.data.Dataset.from_tensors((is_open, key)).repeat().take_while(first)
-        refusals = tf.data.Dataset.from_tensors((is_open, key)).repeat().map(_cancel)
-        return shape(turns.concatenate(refusals).map(plain(element)))
+        turns = tf.data.Dataset.from_tensors((is_open, key)).repeat()
+        return shape(turns.take_while(first).concatenate(turns.map(_cancel)).map(plain(element)))
 
     def begin(_: Any) -> Any:
-        is_open, key = tf.numpy_function(lambda: _open(start), [], [tf.bool, tf.int64])
-        is_open.set_shape([])
-        return is_open, key
+        flag_and_key = [tf.TensorSpec([], tf.bool), tf.TensorSpec([], tf.int64)]
+        return in_graph.call(lambda: _open(start), [], flag_and_key)
 
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # It would hold stale batches.

@@ -1,12 +1,12 @@
-"""Runs writes to a store from inside `tf.function`."""
+"""Reads and writes a store from inside `tf.function`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trajectory_tools.specs import Layout, as_array
+from trajectory_tools.specs import Array, Layout, as_array
 from trajectory_tools.store.store import Store
 
 _DTYPES_IN_GRAPH = (tf.Tensor, tf.Variable)
@@ -46,9 +46,22 @@ def read(function: Callable[[], Any], example: Any, free_axes: int) -> Any:
     """The nest that `function` returns, as tensors shaped like `example` past the `free_axes`."""
     if tf.executing_eagerly():
         return tf.nest.map_structure(tf.convert_to_tensor, function())
-    leaves = tf.nest.flatten(example)
-    dtypes = [tf.string if leaf.dtype.hasobject else leaf.dtype for leaf in leaves]
-    tensors = tf.nest.flatten(tf.numpy_function(lambda: tf.nest.flatten(function()), [], dtypes))
-    for tensor, leaf in zip(tensors, leaves):
-        tensor.set_shape((None,) * free_axes + leaf.shape[free_axes:])
+    signature = [
+        spec_of(leaf, (None,) * free_axes + leaf.shape[free_axes:])
+        for leaf in tf.nest.flatten(example)
+    ]
+    tensors = call(lambda: tf.nest.flatten(function()), [], signature)
     return tf.nest.pack_sequence_as(example, tensors)
+
+
+def call(function: Callable[..., Any], arguments: list[Any], signature: Sequence[Any]) -> Any:
+    """Adds an op that calls `function`, and returns a tuple of tensors with this signature."""
+    dtypes = [spec.dtype for spec in signature]
+    tensors = tf.nest.flatten(tf.numpy_function(function, arguments, dtypes))
+    for tensor, spec in zip(tensors, signature):
+        tensor.set_shape(spec.shape)
+    return tuple(tensors)
+
+
+def spec_of(leaf: Array, shape: Sequence[int | None]) -> Any:
+    return tf.TensorSpec(shape, tf.string if leaf.dtype.hasobject else leaf.dtype)

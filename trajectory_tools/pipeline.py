@@ -17,7 +17,7 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-from trajectory_tools import callbacks
+from trajectory_tools import callbacks, in_graph
 from trajectory_tools.callbacks import plain
 from trajectory_tools.feeds import Feed
 from trajectory_tools.specs import Array
@@ -49,7 +49,7 @@ def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endle
     def spec_of(leaf: Array) -> Any:
         inner = (None, *leaf.shape[2:]) if ragged and leaf.ndim > 1 else leaf.shape[1:]
         outer = (None,) * (most > 1) + (batch_size if endless else None,)
-        return tf.TensorSpec(outer + inner, tf.string if leaf.dtype.hasobject else leaf.dtype)
+        return in_graph.spec_of(leaf, outer + inner)
 
     def pack(_: Any, *tensors: Any) -> Any:
         remaining = iter(tensors)
