@@ -12,7 +12,7 @@ from trajectory_tools.compat import Trajectory, Transition
 from trajectory_tools.datasets.parts import Part
 from trajectory_tools.files.series import Series
 from trajectory_tools.rows import ACTS, JOINT
-from trajectory_tools.specs import Array
+from trajectory_tools.specs import Array, children
 from trajectory_tools.store.anchors import Share, in_share
 from trajectory_tools.store.native import kernel
 
@@ -145,11 +145,16 @@ def normalizer(
 
 
 def _scale(values: Any, mean: Any, std: Any) -> Any:
-    if isinstance(values, Mapping):  # A view may have selected only some keys.
-        return {key: _scale(value, mean[key], std[key]) for key, value in values.items()}
-    if isinstance(values, tuple):
-        parts = [_scale(*part) for part in zip(values, mean, std)]
-        return type(values)(*parts) if hasattr(values, "_fields") else tuple(parts)
+    if (fields := children(values)) is not None:
+        means, stds = children(mean) or {}, children(std) or {}
+        if not fields.keys() <= means.keys():  # A view may have selected only some.
+            raise ValueError(
+                f"the items have the fields {[*fields]}, and the statistics {[*means]}"
+            )
+        scaled = {key: _scale(value, means[key], stds[key]) for key, value in fields.items()}
+        if isinstance(values, Mapping):
+            return scaled
+        return type(values)(**scaled) if hasattr(values, "_fields") else tuple(scaled.values())
     values = tf.convert_to_tensor(values)
     if not values.dtype.is_floating:
         return values

@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
 from trajectory_tools import sources
 from trajectory_tools.feeds import Feed, Take
@@ -82,7 +81,7 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
     prioritized = [any(store.settings for store in feed.live) for feed in feeds]
     if sum(prioritized) > 1:
         raise ValueError("at most one source of a mixture may have priorities")
-    tree = optree.tree_structure(feeds[0].empty)
+    layouts = [Layout.of(feed.empty) for feed in feeds]
 
     def start() -> Take:
         takes, random = [feed.start() for feed in feeds], np.random.default_rng(seed)
@@ -95,12 +94,12 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
                     own.ids[...] = -1
             for own in [next(iter(info.values()))] if isinstance(info, dict) else [info]:
                 own.probabilities[...] *= weights[number]  # Agents of a joint batch share them.
-            return tree.flatten_up_to(batch)
+            return layouts[0].arranged(layouts[number].leaves(batch), layouts[number])
 
         def take(count: int) -> Batch:
             counts, order = random.multinomial(count, weights), random.permutation(count)
             batches = [leaves(number, int(n)) for number, n in enumerate(counts) if n]
-            return tree.unflatten([np.concatenate(leaf)[order] for leaf in zip(*batches)])
+            return layouts[0].unflatten([np.concatenate(leaf)[order] for leaf in zip(*batches)])
 
         return take
 

@@ -256,7 +256,7 @@ def test_format_version_1_still_opens(tmp_path):
 def test_a_newer_format_is_refused(tmp_path):
     tt.export(example(), tmp_path)
     manifest = tmp_path / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(ValueError, match="Upgrade"):
         tt.load(tmp_path)
 

@@ -10,7 +10,8 @@ from trajectory_tools.buffer import ReplayBuffer
 from trajectory_tools.joint import JointReader
 from trajectory_tools.reader import EVERYTHING, Batch
 from trajectory_tools.rows import JOINT, Block, choose_agents
-from trajectory_tools.saving import Saveable
+from trajectory_tools.saveable import Saveable
+from trajectory_tools.saving import Saved
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import Store
 from trajectory_tools.views import View, check_count
@@ -31,9 +32,9 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         priorities: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.seed, self.priorities, self.directory = seed, priorities, directory
+        self.seed, self.priorities = seed, priorities
         self._joint = ReplayBuffer(None, capacity, seed, priorities=priorities, directory=directory)
-        self.capacity = self._joint.capacity
+        self.capacity, self.directory = self._joint.capacity, self._joint.store.directory
         self._buffers: dict[Hashable, ReplayBuffer] = {}
         self._declared = False
 
@@ -118,7 +119,11 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         return {agent: self._buffer(agent).store for agent in agents}
 
     def stores_for(self, agents: list[Hashable]) -> list[Store]:
-        return [self.store_for(agent) for agent in agents]
+        return [self._buffer(agent).store for agent in agents]
+
+    def _restore(self, saved: Saved) -> None:
+        super()._restore(saved)
+        self._declared = self._declared or bool(self.stores())
 
     def __repr__(self) -> str:
         return f"<AgentBuffers: rows { ({agent: len(buffer) for agent, buffer in self.items()}) }>"

@@ -11,7 +11,7 @@ from trajectory_tools import display, feeds, in_graph, pipeline
 from trajectory_tools.compat import Trajectory, tensor_specs
 from trajectory_tools.reader import Batch, Reader
 from trajectory_tools.rows import FIRST, LAST, LONE_AGENT
-from trajectory_tools.saving import Saveable
+from trajectory_tools.saveable import Saveable
 from trajectory_tools.specs import Layout, as_array, map_leaves
 from trajectory_tools.store.gather import Plan
 from trajectory_tools.store.priorities import Prioritized

@@ -27,9 +27,12 @@ def from_transitions(
     layout = Layout.of({"state": states, "action": actions})
     count = len(layout.flatten({"state": states, "action": actions})[0])
     try:
-        layout.flatten({"state": next_states, "action": actions})
+        following = layout.flatten({"state": next_states, "action": actions})
     except ValueError as error:
         raise ValueError(f"next_states must be like states: {error}") from None
+
+    states = layout.unflatten(layout.leaves({"state": states, "action": actions}))["state"]
+    next_states = layout.unflatten(following)["state"]
 
     def column(name: str, values: Any, default: float, dtype: Any) -> Array:
         array = np.full(count, default, dtype) if values is None else np.asarray(values, dtype)

@@ -5,12 +5,12 @@ import dataclasses
 import io
 import os
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trajectory_tools import summary
+from trajectory_tools.disk import commit, paths
 from trajectory_tools.files.series import Series
 from trajectory_tools.rows import FIRST, LAST, MID
 from trajectory_tools.sources import Source, series_of
@@ -42,7 +42,8 @@ class Gif:
     data: bytes = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_bytes(self.data)
+        with commit.lone_file(paths.resolve(path)) as file:
+            file.write(self.data)
 
     def _repr_html_(self) -> str:
         return f'<img src="data:image/gif;base64,{base64.b64encode(self.data).decode()}">'

@@ -1,73 +1,56 @@
-"""Saves and restores buffers, on their own or within `tf.train.Checkpoint`.
+"""The format of a saved buffer: a sequence of named byte arrays of bounded size.
 
-A save is a sequence of named byte arrays of bounded size: a JSON header, then each store's arrays
-in chunks. On its own they are the members of a zip file. In a checkpoint they are tensors.
+The first is a JSON header, and the others are each store's arrays in chunks. `saveable.py` puts
+them in a zip file or a checkpoint.
 """
 
-import abc
 import base64
 import contextlib
 import json
-import os
-import uuid
-import zipfile
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
-from tensorflow.python.saved_model import registration
-from tensorflow.python.trackable.base import Trackable
 
 from trajectory_tools.files import names, sidecar
-from trajectory_tools.specs import Array
+from trajectory_tools.specs import Array, Layout
 from trajectory_tools.store.priorities import Priorities
-from trajectory_tools.store.ring import Ring
+from trajectory_tools.store.ring import Ring, field_offsets
 from trajectory_tools.store.store import Store, locked
 
 VERSION = 1
-_CHUNK_BYTES = 8 << 20
+HEADER = "header.json"
+CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS_OF_TEXT = 4096
 
-Read = Callable[[str], bytes]
 
+class Saved(NamedTuple):
+    """A save that is open for reading."""
 
-class Saveable(Trackable, abc.ABC):  # type: ignore[misc]
-    @abc.abstractmethod
-    def stores(self) -> dict[Hashable, Store]:
-        """The stores that hold the rows, by agent."""
+    path: str
+    read: Callable[[str], bytes]
+    size: int  # Of all its arrays.
 
-    @abc.abstractmethod
-    def stores_for(self, agents: list[Hashable]) -> list[Store]:
-        """The stores that these agents' saved rows go into."""
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes rows, priorities and random state to a file, replacing it only once whole."""
-        path = os.fspath(path)
-        folder, name = os.path.split(os.path.abspath(path))
-        os.makedirs(folder, exist_ok=True)
-        partial = os.path.join(folder, f".{name}.partial")
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[None]:
         try:
-            with open(partial, "wb") as file:
-                with zipfile.ZipFile(file, "w") as archive:
-                    for key, chunk in _chunks(self):
-                        archive.writestr(key, chunk)
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(partial)
+            yield
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise damaged(self.path, error) from error
 
-    def restore(self, path: str | os.PathLike[str]) -> None:
-        """Replaces the contents with a save's. Episodes that were open in it stay cut."""
-        try:
-            with zipfile.ZipFile(path) as archive:
-                _restore(self, archive.read)
-        except (zipfile.BadZipFile, KeyError) as error:
-            raise ValueError(
-                f"{os.fspath(path)} is damaged, or was not written by save(): {error}"
-            ) from error
+
+def damaged(path: str, cause: object) -> ValueError:
+    return ValueError(f"{path} is damaged, or is not a saved buffer: {cause}")
+
+
+class _Contents(NamedTuple):
+    """One store of a save, read in full."""
+
+    ring: Ring | None
+    priorities: Priorities | None
+    random: np.uint64
+    anchor_is_last: dict[int, bool]
+    beta: float | None
 
 
 def _arrays(ring: Ring, priorities: Priorities | None) -> Iterator[tuple[str, Array]]:
@@ -77,17 +60,16 @@ def _arrays(ring: Ring, priorities: Priorities | None) -> Iterator[tuple[str, Ar
     if priorities is not None:
         arrays["priorities"] = priorities.values
     for name, array in arrays.items():
-        rows = max(_CHUNK_BYTES // max(array[0:1].nbytes, 1), 1)
+        rows = max(CHUNK_BYTES // max(array[0:1].nbytes, 1), 1)
         rows = _CHUNK_ROWS_OF_TEXT if array.dtype.hasobject else rows
         for number, span in enumerate(ring.spans(ring.oldest, ring.written, rows)):
             yield f"{name}/{number}", array[span]
 
 
-def _chunks(buffers: Saveable) -> Iterator[tuple[str, bytes]]:
-    stores = buffers.stores()
+def chunks(stores: Mapping[Hashable, Store]) -> Generator[tuple[str, bytes], None, None]:
     with locked(stores.values()):
         headers = [_header(agent, store) for agent, store in stores.items()]
-        yield "header.json", json.dumps({"version": VERSION, "stores": headers}).encode()
+        yield HEADER, json.dumps({"version": VERSION, "stores": headers}).encode()
         for number, store in enumerate(stores.values()):
             for name, chunk in (
                 _arrays(store.ring, store.priorities) if store.ring is not None else ()
@@ -98,6 +80,8 @@ def _chunks(buffers: Saveable) -> Iterator[tuple[str, bytes]]:
                     yield f"{number}/{name}", b"".join([lengths.tobytes(), *texts])
                 else:
                     yield f"{number}/{name}", chunk.tobytes()
+            if store.ring is not None:
+                store.ring.check_after_reading()
 
 
 def _header(agent: Hashable, store: Store) -> dict[str, Any]:
@@ -119,105 +103,92 @@ def _header(agent: Hashable, store: Store) -> dict[str, Any]:
     return header
 
 
-def _restore(buffers: Saveable, read: Read) -> None:
-    """Reads everything before it changes anything."""
-    saved = json.loads(read("header.json"))
-    if saved["version"] > VERSION:
+def restore(
+    saved: Saved,
+    held: Mapping[Hashable, Store],
+    stores_for: Callable[[list[Hashable]], list[Store]],
+) -> None:
+    """Replaces the contents of the stores that are `held`, once everything has been read."""
+    with saved.checked():
+        fields = json.loads(saved.read(HEADER))
+        is_newer = fields["version"] > VERSION
+    if is_newer:
         raise ValueError(
-            f"the save has format version {saved['version']}, and this release reads up to "
+            f"{saved.path} has format version {fields['version']}, and this release reads up to "
             f"{VERSION}. Upgrade trajectory-tools."
         )
-    headers = saved["stores"]
-    stores = buffers.stores_for([names.from_json(header["agent"]) for header in headers])
-    contents = [
-        _read_store(store, header, read, f"{number}/")
-        for number, (store, header) in enumerate(zip(stores, headers))
-    ]
-    for store in buffers.stores().values():
-        store.clear()
-    for store, header, (ring, priorities) in zip(stores, headers, contents):
-        with store.lock:
-            if ring is not None:
-                store.adopt(ring, priorities)
-            store.random[0] = header["random"]
-            store.anchor_is_last = dict(header["anchor_is_last"])
-            if store.settings is not None and isinstance(store.settings.beta, int | float):
-                store.settings.beta = header["beta"]
+    with saved.checked():
+        agents = [names.from_json(header["agent"]) for header in fields["stores"]]
+    stores = stores_for(agents)
+    with locked({*held.values(), *stores}):
+        contents = [
+            _read_store(store, header, saved, f"{number}/")
+            for number, (store, header) in enumerate(zip(stores, fields["stores"]))
+        ]
+        for store in held.values():
+            store.clear()
+        for store, own in zip(stores, contents):
+            if own.ring is not None:
+                store.adopt(own.ring, own.priorities)
+            store.random[0], store.anchor_is_last = own.random, own.anchor_is_last
+            if store.settings and own.beta is not None:
+                if isinstance(store.settings.beta, int | float):
+                    store.settings.beta = own.beta
 
 
-def _read_store(
-    store: Store, header: dict[str, Any], read: Read, prefix: str
-) -> tuple[Ring | None, Priorities | None]:
+def _read_store(store: Store, header: dict[str, Any], saved: Saved, prefix: str) -> _Contents:
     alpha = None if store.settings is None else store.settings.alpha
-    for name, ours, theirs in (
-        ("capacity", store.capacity, header["capacity"]),
-        ("priorities with alpha", alpha, header["alpha"]),
-    ):
+    with saved.checked():
+        settings = [
+            ("capacity", store.capacity, header["capacity"]),
+            ("priorities with alpha", alpha, header["alpha"]),
+        ]
+        layout = sidecar.decode(base64.b64decode(header["spec"])) if "spec" in header else None
+    for name, ours, theirs in settings:
         if ours != theirs:
-            store.refuse(f"the save has {name} {theirs}, and this buffer {ours}. Make them equal.")
-    if "spec" not in header:
-        return None, None
-    layout = sidecar.decode(base64.b64decode(header["spec"]))
-    if store.ring is not None:
+            store.refuse(
+                f"{saved.path} has {name} {theirs}, and this buffer {ours}. Make them equal."
+            )
+    if layout is not None and store.ring is not None:
         if difference := store.ring.layout.difference(layout):
-            store.refuse(f"the save has another spec: {difference}. Restore into a new buffer.")
-        layout = store.ring.layout
-    ring = Ring(layout, store.capacity, store.directory)
-    ring.set_state(header["ring"])
-    priorities = None if alpha is None else Priorities(ring, alpha)
+            store.refuse(f"{saved.path} has another spec: {difference}. Restore into a new buffer.")
+    with saved.checked():
+        ring, priorities = None, None
+        if layout is not None:
+            ring, priorities = _read_rows(store, layout, header, saved, prefix)
+        random, anchors = np.uint64(header["random"]), dict(header["anchor_is_last"])
+        return _Contents(ring, priorities, random, anchors, header["beta"])
+
+
+def _read_rows(
+    store: Store, layout: Layout, header: dict[str, Any], saved: Saved, prefix: str
+) -> tuple[Ring, Priorities | None]:
+    written, oldest = header["ring"]["counters"][:2]
+    if (written - oldest) * layout.row_bytes > saved.size:
+        raise ValueError(f"it claims {written - oldest:,} rows of {layout.row_bytes:,} bytes")
+    ring = Ring(
+        layout if store.ring is None else store.ring.layout, store.capacity, store.directory
+    )
+    ring.set_state(header["ring"], store.ring)
+    priorities = None if store.settings is None else Priorities(ring, store.settings.alpha)
+
+    # The buffer may have the same fields in another order.
+    sources = ring.layout.arranged(list(range(len(layout.specs))), layout)
+    offsets = field_offsets(layout)
+    arrays = {f"text{i}": f"text{source}" for i, source in enumerate(sources)}
     for name, chunk in _arrays(ring, priorities):
-        raw = read(prefix + name)
+        array, _, number = name.partition("/")
+        raw = saved.read(f"{prefix}{arrays.get(array, array)}/{number}")
         if chunk.dtype.hasobject:
             lengths = np.frombuffer(raw, np.int64, chunk.size)
             ends = (lengths.nbytes + np.cumsum(lengths)).tolist()
             chunk.flat[:] = np.array([raw[e - n : e] for e, n in zip(ends, lengths)], object)
-        else:
-            chunk[...] = np.frombuffer(raw, chunk.dtype).reshape(chunk.shape)
+            continue
+        values = np.frombuffer(raw, chunk.dtype).reshape(chunk.shape)
+        if array == "data" and sources != sorted(sources):
+            values = np.hstack([values[:, offsets[i] : offsets[i + 1]] for i in sources])
+        chunk[...] = values
     ring.check_links()
     if priorities is not None:
         priorities.highest, priorities.seen = header["highest"], ring.written
     return ring, priorities
-
-
-def _save_in_checkpoint(trackables: dict[str, Saveable], file_prefix: Any) -> list[Any]:
-    """Writes one chunk a file; TensorFlow then merges them into the checkpoint by renaming."""
-    if not tf.executing_eagerly():
-        raise RuntimeError("a checkpoint with a replay buffer must be saved outside tf.function")
-    base = f"{file_prefix.numpy().decode()}-{uuid.uuid4().hex}/rows"
-    prefixes: list[Any] = []
-    for owner, buffers in trackables.items():
-        chunks = _chunks(buffers)
-        while group := _next_group(chunks):
-            prefixes.append(tf.constant(f"{base}{len(prefixes)}"))
-            tf.raw_ops.SaveV2(
-                prefix=prefixes[-1],
-                tensor_names=[f"{owner}/{key}" for key in group],
-                shape_and_slices=[""] * len(group),
-                tensors=[np.frombuffer(chunk, np.uint8) for chunk in group.values()],
-            )
-    return prefixes
-
-
-def _next_group(chunks: Iterator[tuple[str, bytes]]) -> dict[str, bytes]:
-    group, size = {}, 0
-    for key, chunk in chunks:
-        group[key] = chunk
-        size += len(chunk)
-        if size >= _CHUNK_BYTES // 2:
-            break
-    return group
-
-
-def _restore_from_checkpoint(trackables: dict[str, Saveable], merged_prefix: Any) -> None:
-    reader = tf.train.load_checkpoint(tf.convert_to_tensor(merged_prefix).numpy().decode())
-    for owner, buffers in trackables.items():
-        _restore(buffers, lambda key, at=owner: reader.get_tensor(f"{at}/{key}").tobytes())  # type: ignore[misc]
-
-
-registration.register_checkpoint_saver(
-    package="trajectory_tools",
-    name="buffers",
-    predicate=lambda candidate: isinstance(candidate, Saveable),
-    save_fn=_save_in_checkpoint,
-    restore_fn=_restore_from_checkpoint,
-)

@@ -1,28 +1,29 @@
 """Buffers and files as one kind of thing: loading, exporting and reading rows in order."""
 
-import contextlib
 import inspect
 import os
-import tempfile
-from collections.abc import Hashable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from trajectory_tools.agent_buffers import AgentBuffers
 from trajectory_tools.buffer import ReplayBuffer
-from trajectory_tools.files import records
+from trajectory_tools.disk import paths
+from trajectory_tools.files import episode_export, formats, records
+from trajectory_tools.files.draft import SHARD_BYTES, Draft
+from trajectory_tools.files.occupants import IfExists
 from trajectory_tools.files.series import Chain, Series
-from trajectory_tools.files.shard_set import SHARD_BYTES, ShardSet
-from trajectory_tools.files.source import OTHER_FORMATS, Files, Location, format_module
+from trajectory_tools.files.shard_set import ShardSet
+from trajectory_tools.files.source import Files, Location
 from trajectory_tools.rows import BREAK, JOINT
-from trajectory_tools.saving import Saveable
+from trajectory_tools.saveable import Saveable
 from trajectory_tools.specs import Array
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import Store
 
 Source = ReplayBuffer | Mapping[Any, ReplayBuffer] | Files | Location
+_NOTHING = "there is nothing to export: the source is empty. Collect first."
 
 
 def resolve(source: Source, **options: Any) -> Files | dict[Hashable, Store]:
@@ -137,6 +138,8 @@ def load_all(
             for block in chain:
                 block.marks["lane"] = lane
                 store.add_block(block._replace(writer="files", lanes=len(chains)))
+        if store.known_ring().oldest or (series.rows and not len(store)):
+            store.refuse("the files have changed since they were opened. Open them again.")
     return buffers
 
 
@@ -151,51 +154,43 @@ def export(
 ) -> None:
     """Writes a source as TFRecord shards with a folder for each agent, or as "rlds" or "minari".
 
-    The result appears whole or not at all. A folder that holds data is refused, unless `overwrite`.
+    The result appears whole or not at all. A folder that holds a dataset is refused, unless
+    `overwrite`, which removes that dataset's files and no others.
     """
-    if format in OTHER_FORMATS:
-        series = {agent: own for agent, own in series_of(source).items() if agent is not JOINT}
-        with _replacing(os.fspath(directory), format, overwrite) as scratch:
-            format_module(format).write(series, scratch)
-        return
-    if format != "tfrecord":
-        raise ValueError(f"format must be one of {['tfrecord', *OTHER_FORMATS]}, found {format!r}")
+    if format not in formats.FORMATS:
+        raise ValueError(f"format must be one of {list(formats.FORMATS)}, found {format!r}")
     found = resolve(source)
-    if not isinstance(found, Files) and not any(map(len, found.values())):
-        raise ValueError("there is nothing to export: the source is empty. Collect first.")
+    series = as_series(found)
+    agents = {agent: own for agent, own in series.items() if agent is not JOINT}
+    if not any(own.rows for own in agents.values()):
+        raise ValueError(_NOTHING)
+    if_exists: IfExists = "replace" if overwrite else "refuse"
+    if format != formats.TFRECORD:
+        folder = paths.resolve_local(directory, f"an export to {format}")
+        episode_export.write(agents, folder, format, if_exists)
+        return
     shards = ShardSet(
         directory,
-        if_exists="replace" if overwrite else "refuse",
+        if_exists=if_exists,
+        alone=True,
         shard_bytes=shard_bytes,
         compression=compression,
         metadata=found.metadata if isinstance(found, Files) else None,
     )
-    with contextlib.closing(shards), shards.transaction():
-        for agent, own in as_series(found).items():
-            shards.declare(agent, own.layout, keep_empty=not own.rows)
+
+    def write(draft: Draft) -> None:
+        for agent, own in series.items():
+            shards.declare(agent, own.layout)
+            if not own.rows:
+                draft.write_empty(agent)
             for lane, chain in enumerate(own.chains(whole_streams=True)):
                 for block in chain:
                     block.marks["lane"] = lane
-                    shards.write(agent, block)
+                    draft.write(agent, block)
 
-
-@contextlib.contextmanager
-def _replacing(directory: str, format: str, overwrite: bool) -> Iterator[str]:
-    """A scratch folder of the same name that takes the directory's place once it is complete."""
-    if "://" in directory:
-        raise ValueError(f"{format} is exported to local folders only, found {directory}")
-    directory = os.path.abspath(os.path.expanduser(directory))
-    if os.path.exists(directory) and os.listdir(directory):
-        markers = (OTHER_FORMATS[format], f"*/{OTHER_FORMATS[format]}")
-        if not overwrite or not any(next(Path(directory).glob(m), None) for m in markers):
-            raise FileExistsError(
-                f"{directory} is not empty. Choose a new folder or, to replace a dataset of the "
-                "same format, pass overwrite=True."
-            )
-    parent, name = os.path.split(directory)
-    os.makedirs(parent, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as scratch:
-        yield os.path.join(scratch, "new", name)
-        if os.path.exists(directory):
-            os.rename(directory, os.path.join(scratch, "old"))
-        os.rename(os.path.join(scratch, "new", name), directory)
+    try:
+        shards.open()
+        if not shards.transact(write):
+            raise ValueError(_NOTHING)
+    finally:
+        shards.close()

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import optree
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Path = tuple[Any, ...]
+T = TypeVar("T")
 TEXT = np.dtype(object)
 
 
@@ -40,7 +41,8 @@ class Spec:
         return f"{'string' if self.is_text else self.dtype}{list(self.shape)}"
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
+def children(node: Any) -> dict[Any, Any] | None:
+    """The entries of a container by key, field or index. None for a leaf."""
     if isinstance(node, Mapping):
         return dict(node)
     if isinstance(node, tuple | list):
@@ -50,10 +52,10 @@ def _children(node: Any) -> dict[Any, Any] | None:
 
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """Maps over any nest. Mappings come back as dicts; lists and None, as tf.data wants, tuples."""
-    children = _children(nest)
-    if children is None:
+    inside = children(nest)
+    if inside is None:
         return function(nest)
-    mapped = {key: map_leaves(function, child) for key, child in children.items()}
+    mapped = {key: map_leaves(function, child) for key, child in inside.items()}
     if isinstance(nest, Mapping):
         return mapped
     # `__class__` sees through the proxies that tf.Module puts around attributes.
@@ -94,12 +96,12 @@ def path_name(path: Path) -> str:
 
 def _walk(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Paths and leaves in the order that both TensorFlow and optree flatten in."""
-    children = _children(nest)
-    if children is None:
+    inside = children(nest)
+    if inside is None:
         yield path, nest
     else:
-        for key in sorted(children) if isinstance(nest, Mapping) else children:
-            yield from _walk(children[key], (*path, key))
+        for key in sorted(inside) if isinstance(nest, Mapping) else inside:
+            yield from _walk(inside[key], (*path, key))
 
 
 class Layout:
@@ -147,6 +149,18 @@ class Layout:
                     f"found {found.get(name, 'no such field')}"
                 )
         return None
+
+    def arranged(self, leaves: list[T], other: "Layout") -> list[T]:
+        """The leaves of a layout with no `difference` from this one, in this one's order.
+
+        A dict has its fields in sorted order, and a namedtuple in its own.
+        """
+        if other.names == self.names:
+            return leaves
+        by_name = dict(zip(other.names, leaves))
+        if not len(by_name) == len(leaves) == len(self.names):
+            raise ValueError(f"the fields {other.names} cannot be told apart by name. Rename one.")
+        return [by_name[name] for name in self.names]
 
     def leaves(self, nest: Any) -> list[Any]:
         """Flattens by key, never by position. Raises ValueError on another structure."""
@@ -201,11 +215,11 @@ class Layout:
 
 
 def _match(spec: Any, value: Any, path: Path) -> Iterator[Any]:
-    expected = _children(spec)
+    expected = children(spec)
     if expected is None:
         yield value
         return
-    found = _children(value)
+    found = children(value)
     if found is None or found.keys() != expected.keys():
         raise ValueError(
             f"{f'field {path_name(path)!r}' if path else 'the row'}: expected the entries "

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from trajectory_tools.disk import paths
+
 UNSENDABLE = (
     "the policies cannot be sent to the actors ({!r}). Also pass policy_factory, a function from "
     "the environment to new policies of the same structure."
@@ -39,7 +41,4 @@ def writer_arguments(
         return None
     if {"name", "overwrite", "directory"} & set(options):
         raise ValueError("actors name their own writers, and never overwrite each other's shards")
-    path = os.fspath(directory)
-    if "://" not in path:  # Actors have working folders of their own.
-        path = os.path.abspath(os.path.expanduser(path))
-    return {"directory": path, **options}
+    return {"directory": paths.resolve(directory), **options}

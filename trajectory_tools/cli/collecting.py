@@ -12,15 +12,15 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import tensorflow as tf
-
 import trajectory_tools as tt
 from trajectory_tools import collectors
 from trajectory_tools.cli import console, policies
 from trajectory_tools.cli.config import Run
 from trajectory_tools.cli.settings import Settings
-from trajectory_tools.files import manifest
-from trajectory_tools.rows import Block
+from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.files import formats, occupants, runs
+from trajectory_tools.rows import Block, label
+from trajectory_tools.specs import Layout
 from trajectory_tools.summary import printable
 
 _LIBRARIES = ("trajectory-tools", "tensorflow", "tf-agents", "keras", "tf-keras", "numpy")
@@ -46,7 +46,7 @@ class _Folder:
 
 
 def collect(run: Run) -> None:
-    out = os.path.expanduser(run.settings.out)
+    out = paths.resolve(run.settings.out)
     earlier = _earlier_runs(out, run.settings)
     settings = dataclasses.replace(run.settings, seed=_seed(run.settings, earlier))
     metadata = {"runs": [*(earlier or []), _record(dataclasses.replace(run, settings=settings))]}
@@ -69,11 +69,14 @@ def collect(run: Run) -> None:
             bar = None if sys.stderr.isatty() else False
             result = driver.run(settings.steps, settings.episodes, progress=bar)
     except KeyboardInterrupt:
-        kept = f"The steps so far are in {out}." if folder.writer else "Nothing was written."
+        kept = (
+            f"The steps so far are in {settings.out}." if folder.writer else "Nothing was written."
+        )
         raise KeyboardInterrupt(kept) from None
     if folder.writer is None:
         raise ValueError("the run ended before any agent had a whole row. Raise --steps.")
-    console.say(f"Wrote {out}. Steps: {result.steps:,}. Whole episodes: {result.episodes:,}.")
+    counts = f"Steps: {result.steps:,}. Whole episodes: {result.episodes:,}."
+    console.say(f"Wrote {settings.out}. {counts}")
     if 0 < len(result.returns) <= _MOST_LINES:
         lines = [[printable(agent), f"{own.mean():.5g}"] for agent, own in result.returns.items()]
         console.say(console.table(["agent", "mean return"], lines))
@@ -92,20 +95,20 @@ def _environment(settings: Settings) -> collectors.Environment:
 
 def _earlier_runs(out: str, settings: Settings) -> list[Any] | None:
     """The records of the runs that this one is added to; None if it is added to no data."""
-    if not tf.io.gfile.exists(out):
-        return None
-    if not tf.io.gfile.isdir(out):
+    if filesystem.exists(out) and not filesystem.is_folder(out):
         raise FileExistsError(f"{out} is a file. Give --out a folder.")
-    found = manifest.find(out)
-    if not found and any(not name.startswith(".") for name in tf.io.gfile.listdir(out)):
-        raise FileExistsError(f"{out} holds files that are not a run's. Choose a new folder.")
-    if settings.overwrite or not any(own.shards for own in found.values()):
-        return None
-    if not settings.append:
+    found = runs.Run(out)
+    if found.entries and not settings.overwrite and not settings.append:
         raise FileExistsError(
             f"{out} already holds experience. Choose a new folder, or give --append or --overwrite."
         )
-    return list(found.get(manifest.file_name(""), manifest.Manifest()).metadata.get("runs", []))
+    if found.commit is None:  # The writer asks this too, but only after the policies have loaded.
+        occupants.to_replace(
+            found, formats.TFRECORD, False, "replace" if settings.overwrite else "append"
+        )
+    if settings.overwrite or not found.entries:
+        return None
+    return list(found.manifests[""].metadata.get("runs", [])) if "" in found.manifests else []
 
 
 def _check_fit(env: collectors.Environment, out: str) -> None:
@@ -113,14 +116,11 @@ def _check_fit(env: collectors.Environment, out: str) -> None:
     if not (shared := [agent for agent in env.agents if agent in files.agents]):
         raise ValueError(f"cannot append to {out}: it holds other agents, {files.agents[:5]}")
     for agent in shared:
-        layout = files.series[agent].layout
+        stored, spec = files.series[agent].layout.spec, env.spec(agent)
         for part in ("observation", "action"):
-            stored = [str(layout.specs[i]) for i in layout.under(part)]
-            if stored != (new := list(map(str, getattr(env.spec(agent), part).specs))):
-                raise ValueError(
-                    f"cannot append to {out}: the {part} of agent {agent!r} is "
-                    f"{', '.join(stored)} there, and {', '.join(new)} in this environment"
-                )
+            ours = Layout({part: getattr(spec, part).spec})
+            if difference := Layout({part: getattr(stored, part)}).difference(ours):
+                raise ValueError(f"cannot append to {out}: {label(agent)}{difference}")
 
 
 def _seed(settings: Settings, earlier: list[Any] | None) -> int:

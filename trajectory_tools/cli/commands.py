@@ -5,7 +5,6 @@ import importlib.metadata
 import json
 import os
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -214,7 +213,8 @@ def plot(
     source: Sources,
     kind: Annotated[Kind, Option("--kind", "-k", help="The picture.")] = Kind.returns,
     out: Annotated[
-        Path | None, Option("--out", "-o", help="A file or a folder. Default: this folder.")
+        str | None,
+        Option("--out", "-o", metavar="PATH", help="A file or a folder. Default: this folder."),
     ] = None,
     episode: Annotated[int | None, Option(help="Counted from 0; -1 is the last.")] = None,
     agent: Annotated[str | None, Option(help="Whose observations to show.")] = None,

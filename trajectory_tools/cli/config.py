@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trajectory_tools.cli.settings import Settings, checked
+from trajectory_tools.disk import paths
 
 _RIVALS = {"steps": "episodes", "episodes": "steps", "overwrite": "append", "append": "overwrite"}
 
@@ -76,7 +77,7 @@ class _Resolver:
             OmegaConf.register_new_resolver("param", self._parameter, replace=True)
             OmegaConf.register_new_resolver("oc.env", self._variable, replace=True)
         try:
-            with open(path, "rb") as file:
+            with open(paths.resolve_local(path, "a run's YAML file"), "rb") as file:
                 config = OmegaConf.load(file)
             if not isinstance(config, DictConfig) or not config:
                 raise ValueError(f"{path} must hold keys and values, such as `env: CartPole-v1`")

@@ -1,14 +1,13 @@
 """`inspect`: what a source holds."""
 
 import json
-import posixpath
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from trajectory_tools import display, summary
 from trajectory_tools.cli import console
+from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.files import names
 from trajectory_tools.files.source import Files
 from trajectory_tools.specs import Array, Spec
@@ -98,6 +97,6 @@ def _spec_text(spec: Any) -> str:
 
 
 def _size(path: str) -> int:
-    if not tf.io.gfile.isdir(path):
-        return int(tf.io.gfile.stat(path).length)
-    return sum(_size(posixpath.join(path, name)) for name in tf.io.gfile.listdir(path))
+    if not filesystem.is_folder(path):
+        return filesystem.size(path)
+    return sum(filesystem.size(paths.join(path, name)) for name in filesystem.files_below(path))

@@ -1,16 +1,18 @@
 """`plot`: the pictures of `tt.plots`, as files."""
 
 import inspect
+import io
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 from trajectory_tools import plots
+from trajectory_tools.disk import commit, filesystem, paths
 from trajectory_tools.files import names
 from trajectory_tools.files.source import Files
 
 
-def draw(files: Files, kind: str, out: Path | None, options: Mapping[str, Any]) -> Path:
+def draw(files: Files, kind: str, out: str | None, options: Mapping[str, Any]) -> str:
     """Options that are None were not given. Returns the file."""
     plot = getattr(plots, kind)
     given = {name: value for name, value in options.items() if value is not None}
@@ -21,15 +23,17 @@ def draw(files: Files, kind: str, out: Path | None, options: Mapping[str, Any]) 
         given["agent"] = {str(a): a for a in files.agents}.get(given["agent"], given["agent"])
         stem += f"-{names.folder(given['agent'])}"
     suffixes = (".gif",) if kind == "gif" else (".png", ".svg", ".pdf", ".jpg")
-    out = (out or Path()).expanduser()
-    if out.is_dir() or not out.suffix:
-        out /= stem + suffixes[0]
-    if out.suffix.lower() not in suffixes:
+    shown = out or "."
+    if filesystem.is_folder(paths.resolve(shown)) or not PurePath(shown).suffix:
+        shown = stem + suffixes[0] if out is None else paths.join(out, stem + suffixes[0])
+    suffix = PurePath(shown).suffix.lower()
+    if suffix not in suffixes:
         raise ValueError(f"--out must be a folder or end in {', '.join(suffixes)}, found {out}")
     picture = plot(files, **given)
-    out.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(picture, plots.Gif):
-        picture.save(out)
+        picture.save(shown)
     else:
-        picture.savefig(out, dpi=120)
-    return out
+        picture.savefig(drawn := io.BytesIO(), format=suffix[1:], dpi=120)
+        with commit.lone_file(paths.resolve(shown)) as file:
+            file.write(drawn.getvalue())
+    return shown

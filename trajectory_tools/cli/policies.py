@@ -14,6 +14,7 @@ import tensorflow as tf
 from trajectory_tools import collectors
 from trajectory_tools.cli.settings import Settings
 from trajectory_tools.collectors.policies import stock
+from trajectory_tools.disk import paths
 
 
 def for_agents(settings: Settings, agents: Sequence[Hashable]) -> dict[Hashable, Any]:
@@ -40,7 +41,7 @@ def _load(text: str) -> Any:
     role, colon, path = text.partition(":")
     if not colon or role not in ("actor", "critic"):
         role, path = "", text
-    path = os.path.expanduser(path)
+    path = paths.resolve_local(path, "a policy")
     if not os.path.exists(path):
         raise FileNotFoundError(f"there is no policy at {path}")
     if os.path.isdir(path):

@@ -2,27 +2,22 @@
 
 import base64
 import dataclasses
-import os
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from trajectory_tools.compat import Trajectory
+from trajectory_tools.disk import filesystem
 from trajectory_tools.files import names, sidecar
 from trajectory_tools.files.conventions import LastRows
+from trajectory_tools.files.formats import OURS
 from trajectory_tools.files.series import Chain, Series
-from trajectory_tools.rows import ACTS, BREAK, ENDS, FIRST, LAST, MARK, MID, STARTS, Block, label
-from trajectory_tools.specs import Array, Layout, Path, Spec, path_name
-
-OURS = "trajectory_tools"
-"""The key of what we add to a dataset, both in its steps and in its metadata."""
+from trajectory_tools.rows import ACTS, ENDS, FIRST, LAST, MARK, MID, STARTS, Block
+from trajectory_tools.specs import Array, Layout, Path, Spec
 
 STEP_TYPE = Spec((), np.dtype(np.int32))
-_VERSION = 1
-_GROUPS, _GROUP_BYTES = 16, 64 << 20
+NOTES_VERSION = 2
 
 
 class Episode(NamedTuple):
@@ -112,6 +107,37 @@ def restored(layout: Layout, leaves: Mapping[int, Array], flags: Array) -> Episo
     return Episode(full, flags)
 
 
+def reframe(layout: Layout, leaves: list[Array], ends_on_action: bool) -> Array:
+    """Gives the rows the step types of a whole episode, and returns their flags."""
+    *kinds, flags = frame(len(leaves[0]), ends_on_action)
+    for name, values in zip(("step_type", "next_step_type"), kinds):
+        leaves[layout.names.index(name)] = values
+    if not ends_on_action:
+        assign(layout, leaves, "reward", -1, 0)
+        assign(layout, leaves, "discount", -1, 1)
+    return flags
+
+
+def assign(layout: Layout, leaves: list[Array], part: str, rows: Array | int, value: int) -> None:
+    """Sets every field of one part of these rows."""
+    for i in layout.under(part):
+        leaves[i] = leaves[i].copy()
+        leaves[i][rows] = value
+
+
+def unchanged(path: str) -> Callable[[], None]:
+    """A check that a file is still as it is now. One that replaces it would have the same name."""
+    before = filesystem.stamp(path)
+
+    def check() -> None:
+        if not filesystem.exists(path):
+            raise FileNotFoundError(f"{path} was deleted after its dataset was opened")
+        if filesystem.stamp(path) != before:
+            raise OSError(f"{path} was changed after its dataset was opened. Open it again.")
+
+    return check
+
+
 def stops(layout: Layout, leaves: list[Array]) -> Array:
     """Which rows have a discount of zero."""
     found = np.full(len(leaves[0]), bool(layout.under("discount")))
@@ -156,111 +182,12 @@ class Ends:
         return _holds(steps, ("action", "reward"))  # Its recording was interrupted.
 
 
-class Export:
-    """One agent's rows on their way out, and the notes that will bring them back unchanged."""
-
-    def __init__(self, agent: Hashable, series: Series, directory: str) -> None:
-        self.agent, self.series, self.directory = agent, series, directory
-        spec = series.layout.spec
-        if not isinstance(spec, Trajectory):
-            raise ValueError(
-                f"{label(agent)}only Trajectory rows have episodes, found the fields "
-                f'{series.layout.names}. Export them with format="tfrecord".'
-            )
-        kinds = {
-            name: dataclasses.replace(getattr(spec, name), dtype=STEP_TYPE.dtype)
-            for name in ("step_type", "next_step_type")
-        }
-        self.layout = Layout(spec._replace(**kinds))
-        self._kind, self._next_kind = map(self.layout.names.index, kinds)
-        sidecar.contents(self.layout)  # Refuses keys that are not strings, or that collide.
-        self.groups: list[list[int]] = []  # For each stream, the episodes in each of its groups.
-        self.rows = 0
-
-    def refuse(self, path: Path, reason: str) -> ValueError:
-        return ValueError(f"{label(self.agent)}field {path_name(path)!r}: {reason}")
-
-    def episodes(
-        self, fits: Callable[[Episode], bool] = lambda _: True
-    ) -> Iterator[tuple[Episode, bool]]:
-        """Each episode that fits the format, and whether it opens a group."""
-        most = min(self.series.rows // _GROUPS, _GROUP_BYTES // self.layout.row_bytes)
-        for chain in self.series.chains(whole_streams=True):
-            follows, held = False, 0
-            for episode, broken in self._split(chain):
-                if not fits(episode):
-                    follows = False
-                    continue
-                if broken or not follows:
-                    self.groups.append([])
-                if opens := not self.groups[-1] or held > most:
-                    self.groups[-1].append(0)
-                    held = 0
-                self.groups[-1][-1] += 1
-                held += len(episode.flags)
-                self.rows += len(episode.flags)
-                follows = bool(episode.flags[-1] & ENDS)
-                yield episode, opens
-
-    def _split(self, chain: Chain) -> Iterator[tuple[Episode, bool]]:
-        """Cuts where the store would. Also says whether a gap comes before the episode."""
-        parts: list[Block] = []
-        for block in (block for block in chain if len(block.marks)):
-            marks, kinds = block.marks.copy(), block.leaves[self._kind]
-            marks["flags"] |= np.where(kinds == LAST, ENDS, ACTS).astype(np.uint8)
-            marks["flags"][kinds == FIRST] |= STARTS
-            block = block._replace(marks=marks)
-            before = np.concatenate([parts[-1].marks[-1:] if parts else marks[:1], marks[:-1]])
-            opens = (marks["flags"] & (STARTS | BREAK) != 0) | (before["flags"] & ENDS != 0)
-            opens |= marks["episode"] != before["episode"]
-            edges = [0, *(np.flatnonzero(opens[1:]) + 1).tolist(), len(marks)]
-            for start, stop in zip(edges, edges[1:]):
-                if parts and opens[start]:
-                    yield self._join(parts, marks["flags"][start] & (STARTS | BREAK) == STARTS)
-                    parts = []
-                parts.append(block.take(slice(start, stop)))
-        if parts:
-            yield self._join(parts, False)
-
-    def _join(self, parts: list[Block], followed: bool) -> tuple[Episode, bool]:
-        leaves = [np.concatenate(leaf) for leaf in zip(*(part.leaves for part in parts))]
-        for i in (self._kind, self._next_kind):
-            leaves[i] = leaves[i].astype(np.int32)
-        flags = np.concatenate([part.marks["flags"] for part in parts])
-        if followed and (leaves[self._next_kind][-1] == LAST or stops(self.layout, leaves)[-1]):
-            flags[-1] |= ENDS  # It was over, and its boundary row was left out.
-        return Episode(leaves, flags & (ACTS | STARTS | ENDS)), bool(flags[0] & BREAK)
-
-    def notes(self) -> dict[str, Any]:
-        if not self.rows:
-            raise ValueError(f"{label(self.agent)}there is no episode to export. Collect more.")
-        return {
-            "version": _VERSION,
-            "agent": names.to_json(self.agent),
-            "rows": self.rows,
-            "groups": self.groups,
-            "spec": base64.b64encode(sidecar.encode(self.layout.spec)).decode(),
-        }
-
-
-def exports(series: Mapping[Hashable, Series], directory: str) -> Iterator[Export]:
-    """A lone agent gets the directory itself, and several a subfolder each."""
-    if not any(own.rows for own in series.values()):
-        raise ValueError("there is nothing to export: the source is empty. Collect first.")
-    for agent, own in series.items():
-        if not own.rows:
-            warnings.warn(f"{label(agent)}it has no rows, so it gets no dataset", stacklevel=2)
-            continue
-        folder = os.path.join(directory, names.folder(agent)) if len(series) > 1 else directory
-        os.makedirs(folder)
-        yield Export(agent, own, folder)
-
-
 class Notes(NamedTuple):
+    """What an export of ours recorded. The dataset may have been edited since."""
+
     agent: Hashable
     layout: Layout
-    rows: int
-    streams: Streams
+    streams: Streams | None  # None if episodes have been added or removed.
 
 
 def read_notes(metadata: Mapping[str, Any], episodes: int, file: str) -> Notes | None:
@@ -269,19 +196,21 @@ def read_notes(metadata: Mapping[str, Any], episodes: int, file: str) -> Notes |
         return None
     try:
         notes = metadata[OURS]
-        if notes["version"] > _VERSION:
+        if notes["version"] > NOTES_VERSION:
             raise ValueError("a newer release wrote them, so upgrade trajectory-tools")
         streams: Streams = []
         start = 0
         for counts in notes["groups"]:
             streams.append([])
             for count in counts:
+                if count < 1:
+                    raise ValueError(f"they describe a group of {count} episodes")
                 streams[-1].append(range(start, start + count))
                 start += count
-        if start != episodes:
-            raise ValueError(f"they describe {start} episodes, and the dataset has {episodes}")
         layout = sidecar.decode(base64.b64decode(notes["spec"]))
-        return Notes(names.from_json(notes["agent"]), layout, int(notes["rows"]), streams)
+        return Notes(
+            names.from_json(notes["agent"]), layout, streams if start == episodes else None
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{file}: the notes under {OURS!r} are unusable: {error}. Without that entry the "

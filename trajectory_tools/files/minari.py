@@ -1,85 +1,172 @@
-"""Minari datasets, through Minari's own storage classes."""
+"""Reads Minari datasets, through Minari's own storage classes."""
 
-import collections
-import functools
-import os
-import re
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import minari
+import h5py
 import numpy as np
 from gymnasium import spaces
-from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 from PIL import UnidentifiedImageError
 
 from trajectory_tools.compat import Trajectory
-from trajectory_tools.files import episodes
+from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.files import episodes, minari_export
 from trajectory_tools.files.conventions import LastRows
-from trajectory_tools.files.episodes import OURS, Episode, Episodic, nested, pick
+from trajectory_tools.files.episodes import Episode, Episodic
+from trajectory_tools.files.formats import OURS
 from trajectory_tools.files.series import Series
-from trajectory_tools.rows import ACTS, LONE_AGENT, label
+from trajectory_tools.rows import LONE_AGENT
 from trajectory_tools.specs import Array, Layout, Path, Spec, as_array, path_name
 
 _CHAINS = 64
-_UNSUITED = 'Export it with format="rlds" or "tfrecord".'
+_HDF5_FILE = "main_data.hdf5"
+_OUR_FLAGS = f"infos/{OURS}/flags"
+_MOST_COMPRESSION = 1100  # Above that of gzip, on zeros.
+
+write = minari_export.write
 
 
 def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Hashable, Series]:
     """`last_rows` has nothing to decide: every Minari episode has its final observation."""
-    if "://" in folder:
+    if paths.is_url(folder):
         raise ValueError(f"Minari reads local folders only, found {folder}. Copy it first.")
     if split is not None:
         raise ValueError(f"{folder} is a Minari dataset, which has no splits. Leave out split=.")
-    data = os.path.join(folder, "data")
-    file = os.path.join(data, "metadata.json")
+    data = paths.join(folder, "data")
+    file = paths.join(data, "metadata.json")
     try:
         metadata = MinariStorage.read_raw_metadata(data)
         for key in ("observation_space", "action_space"):
             if key not in metadata:  # Minari would run the environment's code to find it.
                 raise ValueError(f"it has no {key}. Add it, from Minari's serialize_space")
         storage = MinariStorage.read(data)
-        count, steps = int(metadata["total_episodes"]), int(metadata["total_steps"])
-        if not count:
+        count = int(metadata["total_episodes"])
+        if count < 1:
             raise ValueError("it has no episode")
     except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(f"{file} is not usable: {error}") from None
+    is_hdf5 = metadata["data_format"] == "hdf5"
+    check = episodes.unchanged(paths.join(data, _HDF5_FILE) if is_hdf5 else file)
+    outline = _outline_of_hdf5(data, count) if is_hdf5 else _outline(storage, count)
+    samples = outline.samples
 
-    def each(group: range, convert: Callable[[dict[str, Any]], Any]) -> Iterator[Any]:
-        number = group.start
+    def each(numbers: Sequence[int], convert: Callable[[dict[str, Any]], Any]) -> Iterator[Any]:
+        check()
+        done = 0
         try:
-            for found in storage.get_episodes(group):
+            for found in storage.get_episodes(numbers):
                 yield convert(found)
-                number += 1
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            raise ValueError(f"{data}, episode {number}: {error}") from error
-
-    if notes := episodes.read_notes(metadata, count, file):
-        layout, places = notes.layout, _places(notes.layout)
-
-        def ours(group: range) -> Iterator[Episode]:
-            return each(group, lambda found: _restore(layout, places, found))
-
-        return {notes.agent: Episodic(layout, notes.rows, notes.streams, ours)}
+                done += 1
+        except (AssertionError, LookupError, OSError, TypeError, ValueError) as error:
+            raise ValueError(f"{data}, episode {numbers[done]}: {error}") from error
 
     try:
-        (layout,) = each(range(1), lambda found: _layout(storage, found))
+        layouts = list(each(samples, lambda found: _layout(storage, found)))
     except ValueError as error:
         if "jpeg_encoding" in metadata or not isinstance(error.__cause__, UnidentifiedImageError):
             raise
         # Early versions stored images raw, and did not say so.
         both = storage.observation_space, storage.action_space
         storage = type(storage)(storage.data_path, *both, jpeg_encoding=False)
-        (layout,) = each(range(1), lambda found: _layout(storage, found))
+        layouts = list(each(samples, lambda found: _layout(storage, found)))
+
+    size = -(-count // _CHAINS)
+    streams = [[range(start, min(start + size, count)) for start in range(0, count, size)]]
+    notes = episodes.read_notes(metadata, count, file)
+    if notes is not None:
+        stored = list(each(samples, lambda found: minari_export.stored_layout(notes.layout, found)))
+        if None not in stored:
+            own = _widest(stored)
+            restore = minari_export.restorer(own)
+            series = Episodic(
+                own,
+                outline.rows - outline.padding,
+                notes.streams or streams,
+                lambda some: each(some, restore),
+            )
+            return {notes.agent: series}
+
+    layout = _widest(layouts)
 
     def theirs(group: range) -> Iterator[Episode]:
         return each(group, lambda found: _episode(layout, found))
 
-    size = -(-count // _CHAINS)
-    groups = [range(start, min(start + size, count)) for start in range(0, count, size)]
-    return {LONE_AGENT: Episodic(layout, steps + count, [groups], theirs)}
+    return {
+        LONE_AGENT if notes is None else notes.agent: Episodic(
+            layout, outline.rows, streams, theirs
+        )
+    }
+
+
+class _Outline(NamedTuple):
+    rows: int
+    padding: int  # Those of the rows that an export of ours added.
+    samples: list[int]  # Episodes that between them show every field and dtype.
+
+
+def _outline(storage: Any, count: int) -> _Outline:
+    try:
+        lengths = [int(own["total_steps"]) for own in storage.get_episode_metadata(range(count))]
+    except (KeyError, OSError, OverflowError, ValueError) as error:
+        raise ValueError(
+            f"{storage.data_path} lacks some of its {count:,} episodes: {error}"
+        ) from None
+    return _Outline(sum(lengths) + count, 0, sorted({0, count - 1}))
+
+
+def _outline_of_hdf5(data: str, count: int) -> _Outline:
+    """From the arrays themselves, because an edit leaves the recorded totals as they were."""
+    path, rows, padding = paths.join(data, _HDF5_FILE), 0, 0
+    most = _MOST_COMPRESSION * filesystem.size(path)
+    first_with: dict[tuple[Any, ...], int] = {}
+    try:
+        with h5py.File(path, "r") as file:
+            for number in range(count):
+                episode = file.get(f"episode_{number}")
+                if episode is None:
+                    raise ValueError(f"it lacks episode {number} of the {count:,} in metadata.json")
+                arrays = _arrays_in(episode.id)
+                for name, (shape, dtype) in arrays.items():
+                    if math.prod(shape) * dtype.itemsize > most:
+                        raise ValueError(
+                            f"episode_{number}/{name} claims the shape {shape}, which is more "
+                            "than the file can hold"
+                        )
+                length = arrays["rewards"][0][0] + 1
+                rows += length
+                if _OUR_FLAGS in arrays and arrays[_OUR_FLAGS][0] == (length,):
+                    padding += not episode[_OUR_FLAGS][length - 1]
+                first_with.setdefault(tuple((name, own[1]) for name, own in arrays.items()), number)
+    except (LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    return _Outline(rows, padding, list(first_with.values()))
+
+
+def _arrays_in(group: Any) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+    """The shape and dtype of each array below a group, without h5py's slower wrappers."""
+    names: list[bytes] = []
+    h5py.h5o.visit(group, names.append)
+    members = {name.decode(): h5py.h5o.open(group, name) for name in names}
+    return {
+        name: (member.shape or (), member.dtype)
+        for name, member in members.items()
+        if isinstance(member, h5py.h5d.DatasetID)
+    }
+
+
+def _widest(layouts: list[Layout]) -> Layout:
+    """The first, with dtypes that also hold the others' numbers: Python floats come as float64."""
+    specs = list(layouts[0].specs)
+    for other in layouts[1:]:
+        theirs = dict(zip(other.names, other.specs))
+        for i, name in enumerate(layouts[0].names):
+            if name in theirs and not specs[i].is_text and not theirs[name].is_text:
+                dtype = np.result_type(specs[i].dtype, theirs[name].dtype)
+                specs[i] = dataclasses.replace(specs[i], dtype=dtype)
+    return Layout(layouts[0].unflatten(specs))
 
 
 def _columns(node: Any, path: Path, count: int) -> Any:
@@ -104,8 +191,10 @@ def _columns(node: Any, path: Path, count: int) -> Any:
 
 def _rows(found: dict[str, Any]) -> tuple[Any, Array]:
     count = len(found["rewards"]) + 1
+    infos = {key: column for key, column in (found["infos"] or {}).items() if key != OURS}
+    found = found | {"infos": infos}
     observation, action, info, reward, stops = (
-        _columns(found[key] if found[key] is not None else {}, (key,), count)
+        _columns(found[key], (key,), count)
         for key in ("observations", "actions", "infos", "rewards", "terminations")
     )
     kinds, following, flags = episodes.frame(count, ends_on_action=False)
@@ -157,142 +246,3 @@ def _episode(layout: Layout, found: dict[str, Any]) -> Episode:
                 f"0, and {Spec(leaf.shape[1:], leaf.dtype)} here. Remove, pad or cast it."
             )
     return Episode(leaves, flags)
-
-
-def _key(key: Any) -> str:
-    """HDF5 reads a slash as a subgroup."""
-    return str(key).replace("%", "%25").replace("/", "%2F") if key not in ("", ".") else f"%{key}"
-
-
-def _places(layout: Layout) -> dict[int, Path]:
-    """Where each leaf is in an episode. Minari has no room for a last row's action and reward,
-    nor for discounts, so the infos hold those columns whole."""
-    places = {}
-    for i, place in episodes.places(layout, set()).items():
-        part, place = layout.paths[i][0], tuple(map(_key, place))
-        if part == "observation":
-            places[i] = ("observations", *place[1:])
-        else:
-            extra = (OURS,) if part in ("action", "reward", "discount") else ()
-            places[i] = ("infos", *extra, *place)
-    return places
-
-
-def _restore(layout: Layout, places: dict[int, Path], found: dict[str, Any]) -> Episode:
-    def column(node: Any, path: Path) -> Array:
-        for key in path:
-            node = node[int(key)] if isinstance(node, tuple) else node[key]
-        if isinstance(node, tuple):  # An array of strings.
-            return np.stack([column(child, ()) for child in node], axis=1)
-        return as_array(node)
-
-    flags = pick(found, ("infos", OURS, "flags"))
-    count = np.count_nonzero(flags)  # A row without flags is padding.
-    leaves = {i: column(found, place)[:count] for i, place in places.items()}
-    return episodes.restored(layout, leaves, flags[:count])
-
-
-def _plain(nest: Any, leaf: Callable[[Any], Any], mapping: Any, sequence: Any) -> Any:
-    """Rebuilds a nest from the two containers that spaces have."""
-    if isinstance(nest, dict) or hasattr(nest, "_fields"):
-        items = (nest if isinstance(nest, dict) else nest._asdict()).items()
-        return mapping({_key(k): _plain(child, leaf, mapping, sequence) for k, child in items})
-    if isinstance(nest, tuple):
-        return sequence([_plain(child, leaf, mapping, sequence) for child in nest])
-    return leaf(nest)
-
-
-def _values(leaf: Array) -> Any:
-    if leaf.dtype != object:
-        return leaf
-    return tuple(map(_values, leaf.swapaxes(0, 1))) if leaf.ndim > 1 else [t.decode() for t in leaf]
-
-
-def _space(spec: Spec, text: Any) -> Any:
-    if spec.is_text and spec.shape:
-        return spaces.Tuple([_space(Spec(spec.shape[1:], spec.dtype), text)] * spec.shape[0])
-    if spec.is_text:
-        return text
-    if spec.dtype.kind == "b":
-        return spaces.Box(0, 1, spec.shape, spec.dtype.type)
-    low, high = spec.minimum, spec.maximum
-    if low is None:
-        whole = np.iinfo(spec.dtype) if spec.dtype.kind in "iu" else None
-        low, high = (whole.min, whole.max) if whole else (-np.inf, np.inf)
-    elif spec.dtype.kind in "iu" and not spec.shape and int(high) - int(low) < 2**31:
-        return spaces.Discrete(int(high) - int(low) + 1, start=int(low))
-    low, high = (np.full(spec.shape, limit, spec.dtype) for limit in (low, high))
-    return spaces.Box(low, high, spec.shape, spec.dtype.type)
-
-
-def _text_space(export: episodes.Export) -> Any:
-    """A space that contains every string. Refuses those that HDF5 or Minari would not return."""
-    layout, longest, characters = export.layout, 1, {" "}
-    texts = [i for i, spec in enumerate(layout.specs) if spec.is_text]
-    for chain in export.series.chains(whole_streams=True) if texts else ():
-        for block, i in ((block, i) for block in chain for i in texts):
-            for text in set(block.leaves[i].flat):
-                decoded = text.decode(errors="replace")
-                if b"\0" in text or decoded.encode() != text:
-                    reason = f"Minari holds only UTF-8 without NUL, found {text[:40]!r}"
-                    raise export.refuse(layout.paths[i], f"{reason}. {_UNSUITED}")
-                longest = max(longest, len(decoded))
-                characters.update(decoded)
-    return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)))
-
-
-def write(series: Mapping[Hashable, Series], directory: str) -> None:
-    for export in episodes.exports(series, directory):
-        spec, text = export.layout.spec, _text_space(export)
-        if not isinstance(spec.reward, Spec):
-            raise export.refuse(("reward",), f"Minari holds one array of rewards. {_UNSUITED}")
-        for path, own in zip(export.layout.paths, export.layout.specs):
-            if path[0] in ("observation", "action") and (own.dtype.kind == "c" or not own.size):
-                raise export.refuse(path, f"no Gymnasium space holds {own}. {_UNSUITED}")
-        space = functools.partial(_space, text=text)
-        parts = spec.observation, spec.action
-        both = [_plain(part, space, spaces.Dict, spaces.Tuple) for part in parts]
-        data = os.path.join(export.directory, "data")
-        storage = MinariStorage.new(data, *both, data_format="hdf5", jpeg_encoding=False)
-        storage.update_episodes(_buffers(export))
-        name = re.sub(r"[^-\w]", "_", os.path.basename(export.directory))
-        name = name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
-        notes = {"dataset_id": name, "minari_version": minari.__version__, OURS: export.notes()}
-        storage.update_metadata(notes)
-
-
-def _buffers(export: episodes.Export) -> Iterator[Any]:
-    layout, places = export.layout, _places(export.layout)
-    hidden: collections.Counter[str] = collections.Counter()
-
-    def terminates_on_action(episode: Episode) -> bool:
-        return bool(episode.flags[-1] & ACTS and episodes.stops(layout, episode.leaves)[-1])
-
-    def fits(episode: Episode) -> bool:
-        empty = len(episode.flags) == 1 and not terminates_on_action(episode)
-        hidden["rows are left out, as each is all that is known of its episode"] += empty
-        return not empty
-
-    for episode, _ in export.episodes(fits):
-        leaves, flags = episode
-        if terminates_on_action(episode):  # Nothing bootstraps from the repeated observation.
-            leaves = [np.concatenate([leaf, leaf[-1:]]) for leaf in leaves]
-            flags = np.append(flags, np.uint8(0))
-        elif flags[-1] & ACTS:
-            hidden["last actions have no next observation, so they are only in the infos"] += 1
-        rows, terminations = layout.unflatten(leaves), episodes.stops(layout, leaves)[:-1]
-        truncations = np.zeros_like(terminations)
-        truncations[-1] = not terminations[-1]
-        terminations[:-1] = False
-        infos = {place[1:]: leaves[i] for i, place in places.items() if place[0] == "infos"}
-        yield EpisodeBuffer(
-            observations=_plain(rows.observation, _values, dict, tuple),
-            actions=_plain(rows.action, lambda leaf: _values(leaf[:-1]), dict, tuple),
-            rewards=rows.reward[:-1],
-            terminations=terminations,
-            truncations=truncations,
-            infos=nested(infos | {(OURS, "flags"): flags}),
-        )
-    if told := "; ".join(f"{count:,} {what}" for what, count in hidden.items() if count):
-        message = f'in the Minari export, {told}. format="rlds" holds every row as a step.'
-        warnings.warn(label(export.agent) + message, stacklevel=2)

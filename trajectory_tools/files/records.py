@@ -7,6 +7,7 @@ records were good. Its writer cannot append. Hence this module.
 import contextlib
 import functools
 import gzip
+import io
 import struct
 import zlib
 from collections.abc import Iterator
@@ -14,8 +15,8 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
-import tensorflow as tf
 
+from trajectory_tools.disk import filesystem
 from trajectory_tools.specs import Array
 from trajectory_tools.store.native import kernel
 
@@ -55,13 +56,9 @@ def frame(payloads: list[bytes]) -> bytes:
     return b"".join(parts)
 
 
-def _open(path: str) -> Any:
-    return tf.io.gfile.GFile(path, "rb") if "://" in path else open(path, "rb")
-
-
 def is_gzip(path: str) -> bool:
     """A plain record's length can start with gzip's magic number, but then its checksum fits."""
-    with _open(path) as file:
+    with filesystem.opened(path, "rb") as file:
         start = file.read(12)
     return bool(start[:2] == b"\x1f\x8b" and start != _header(int.from_bytes(start[:8], "little")))
 
@@ -99,11 +96,13 @@ class Chunk:
             raise DamagedFile(self._path, self._before + good, "a record has a bad checksum")
 
 
-def chunks(path: str, limit: int | None = None) -> Iterator[Chunk]:
-    """Yields records a few megabytes at a time, `limit` of them if it is given."""
+def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iterator[Chunk]:
+    """Yields records a few megabytes at a time, up to `limit` of them or to `size` bytes."""
     good, rest, wanted = 0, b"", CHUNK_BYTES
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(_open(path))
+        file = stack.enter_context(filesystem.opened(path, "rb"))
+        if size is not None and size < filesystem.size(path):
+            file = io.BytesIO(file.read(size))
         if is_gzip(path):
             file = stack.enter_context(gzip.GzipFile(fileobj=file))
         while good != limit:

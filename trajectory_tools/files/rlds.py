@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import json
+import math
 import os
-import posixpath
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,51 +15,64 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 
 from trajectory_tools.compat import Trajectory
+from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.files import episodes, records
 from trajectory_tools.files.conventions import LastRows
-from trajectory_tools.files.episodes import OURS, Episode, Episodic, nested, pick
+from trajectory_tools.files.episode_export import Export
+from trajectory_tools.files.episodes import Episode, Episodic, nested, pick
+from trajectory_tools.files.formats import OURS, load_json
 from trajectory_tools.files.series import Series
-from trajectory_tools.rows import ACTS, LONE_AGENT, STARTS
+from trajectory_tools.rows import ACTS, ENDS, LONE_AGENT, STARTS
 from trajectory_tools.specs import Array, Layout, Path, Spec, map_leaves, path_name
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 _FIELDS = {*_FLAGS, "observation", "action", "reward", "discount"}
+_TERMINAL = 32  # Among our flags: `is_terminal` as it was exported, so that an edit shows.
 _NAME, _TEMPLATE = "trajectories", "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _template = functools.partial(tfds.core.ShardedFileTemplate, filetype_suffix="tfrecord")
 
 
 def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Hashable, Series]:
-    features = _features(posixpath.join(folder, "features.json"))
-    paths = _shards(folder, split)
+    described = paths.join(folder, "features.json")
+    features, shards = _features(described), _shards(folder, split)
+    checks = {group: episodes.unchanged(path) for group, path in shards.items()}
 
     def steps(group: range, decode: Callable[[bytes], Any]) -> Iterator[Any]:
         try:
-            for payloads in records.read(paths[group], len(group)):
+            checks[group]()
+            for payloads in records.read(shards[group], len(group)):
+                checks[group]()
                 yield from map(decode, payloads)
         except records.DamagedFile as error:
             good = f"{error.good:,} of its {len(group):,} episodes"
-            raise ValueError(f"{paths[group]} is damaged after {good}. Copy it again.") from None
+            raise ValueError(f"{shards[group]} is damaged after {good}. Copy it again.") from None
         except (tf.errors.InvalidArgumentError, zlib.error, ValueError) as error:
-            raise ValueError(f"{paths[group]} does not fit features.json: {error}") from None
+            raise ValueError(f"{shards[group]} does not fit features.json: {error}") from None
 
-    file = posixpath.join(folder, "metadata.json")
-    metadata = _load_json(file) if tf.io.gfile.exists(file) else {}
-    notes = episodes.read_notes(metadata, sum(map(len, paths)), file)
-    if notes is not None:
-        places, whole = episodes.places(notes.layout, _FIELDS), _decoder(features)
+    file = paths.join(folder, "metadata.json")
+    metadata = load_json(file) if filesystem.exists(file) else {}
+    notes = episodes.read_notes(metadata, sum(map(len, shards)), file)
+    agent = LONE_AGENT if notes is None else notes.agent
+    layout = _layout({name: field for name, field in features.items() if name != OURS}, described)
+    whole = _decoder(features)
+    next(steps(next(iter(shards)), whole))  # Before any memory is set aside for what it declares.
+
+    if notes is not None and (own := _own_layout(notes.layout, layout, features)):
+        places, flags_only = episodes.places(own, _FIELDS), _decoder({OURS: features[OURS]})
+        rows = sum(episodes.length(found) for group in shards for found in steps(group, flags_only))
 
         def ours(group: range) -> Iterator[Episode]:
-            for found in steps(group, whole):
-                leaves = {i: pick(found, place) for i, place in places.items()}
-                yield episodes.restored(notes.layout, leaves, found[OURS]["flags"])
+            return (_restore(own, places, found) for found in steps(group, whole))
 
-        return {notes.agent: Episodic(notes.layout, notes.rows, notes.streams, ours)}
+        streams = notes.streams
+        if streams is None or [group for stream in streams for group in stream] != list(shards):
+            streams = [list(shards)]
+        return {agent: Episodic(own, rows, streams, ours)}
 
-    layout = _layout(features, posixpath.join(folder, "features.json"))
     # Nothing records the number of steps, so one pass counts them and sees how episodes end.
     few = {k: v for k, v in features.items() if k in _FIELDS - {"observation"}} or features
-    ends, outline, whole = episodes.Ends(last_rows), _decoder(few), _decoder(features)
-    for group in paths:
+    ends, outline = episodes.Ends(last_rows), _decoder(few)
+    for group in shards:
         for found in steps(group, outline):
             ends.add(found)
 
@@ -68,13 +81,53 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
             rows, flags = _rows(found, ends.acts(found))
             yield Episode(layout.leaves(rows), flags)
 
-    return {LONE_AGENT: Episodic(layout, ends.rows, [list(paths)], theirs)}
+    return {agent: Episodic(layout, ends.rows, [list(shards)], theirs)}
+
+
+def _own_layout(exported: Layout, described: Layout, features: dict[str, Any]) -> Layout | None:
+    """The layout that an export had, or else the one that it has been edited to have.
+
+    None if what we added to its steps has been taken out.
+    """
+    infos = {name: field.get_tensor_info() for name, field in features.items()}
+    stored = Layout(map_leaves(lambda info: Spec(info.shape, np.dtype(info.np_dtype)), infos))
+    found = dict(zip(stored.paths, map(str, stored.specs)))
+    if found.pop((OURS, "flags"), None) is None:
+        return None
+    found = {place: spec for place, spec in found.items() if place[0] not in _FLAGS}
+    for layout in (exported, described):
+        places = episodes.places(layout, _FIELDS)
+        if found == {place: str(layout.specs[i]) for i, place in places.items()}:
+            return layout
+    return None
+
+
+def _restore(layout: Layout, places: dict[int, Path], steps: dict[str, Any]) -> Episode:
+    """An episode of our own export. Where RLDS's flags have been edited, they win over ours."""
+    exported = steps[OURS]["flags"]
+    found = {i: pick(steps, place) for i, place in places.items()}
+    leaves, flags = episodes.restored(layout, found, exported & (ACTS | STARTS | ENDS))
+    expected = _rlds_flags(exported)
+    first, last, terminal = (steps.get(name, expected[name]) != 0 for name in _FLAGS)
+    ends_early = (terminal & ~last).any()
+    if ends_early or (first != expected["is_first"]).any() or (last != expected["is_last"]).any():
+        flags = episodes.reframe(layout, leaves, ends_on_action=not last[-1])
+    for row in np.flatnonzero(terminal != expected["is_terminal"]).tolist():
+        action = row if flags[row] & ACTS else row - 1
+        if action >= 0:
+            episodes.assign(layout, leaves, "discount", action, int(not terminal[row]))
+    return Episode(leaves, flags)
+
+
+def _rlds_flags(flags: Array) -> dict[str, Array]:
+    """`is_last` tells readers to ignore the step's action, so only boundary rows have it."""
+    return dict(zip(_FLAGS, (flags & STARTS != 0, flags & ACTS == 0, flags & _TERMINAL != 0)))
 
 
 def _shards(folder: str, split: str | None) -> dict[range, str]:
     """The files of a split, by the numbers of their episodes."""
-    file = posixpath.join(folder, "dataset_info.json")
-    info = _load_json(file)
+    file = paths.join(folder, "dataset_info.json")
+    info = load_json(file)
     splits = {entry["name"]: entry for entry in info.get("splits", [])}
     split = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if split not in splits:
@@ -86,16 +139,21 @@ def _shards(folder: str, split: str | None) -> dict[range, str]:
         raise ValueError(f"{file}: the split {split!r} has no episode")
     template = splits[split].get("filepathTemplate") or _TEMPLATE
     listed = _template(".", template, info["name"], split).sharded_filenames(len(counts))
-    present = set(tf.io.gfile.listdir(folder))
+    present = set(filesystem.names(folder))
     if missing := [name for name in listed if name not in present]:
         raise FileNotFoundError(f"{file} lists {missing[0]}, which is missing. Copy it again.")
     prefix = f"{info['name']}-{split}.tfrecord"
     if stray := sorted(name for name in present - set(listed) if name.startswith(prefix)):
         fix = "To read them, add their numbers of episodes to shardLengths."
         warnings.warn(f"{file} does not list {stray}, as after a crash. {fix}", stacklevel=2)
+    for name, count in zip(listed, counts):
+        if not 0 <= count <= filesystem.size(paths.join(folder, name)):
+            raise ValueError(
+                f"{folder}/{name} is damaged, or {file} is: it lists {count:,} episodes"
+            )
     edges = np.cumsum([0, *counts]).tolist()
     groups = zip(listed, map(range, edges, edges[1:]))
-    return {group: posixpath.join(folder, name) for name, group in groups if group}
+    return {group: paths.join(folder, name) for name, group in groups if group}
 
 
 def _layout(fields: dict[str, Any], file: str) -> Layout:
@@ -106,6 +164,11 @@ def _layout(fields: dict[str, Any], file: str) -> Layout:
             raise ValueError(
                 f"{file}: field {path_name(path)!r} has no fixed shape. Describe it in that file "
                 "as a Tensor or an Image of known size if it is one, or else remove it there."
+            )
+        if not 0 <= math.prod(max(size, 1) for size in info.shape) <= records.MAX_RECORD_BYTES:
+            raise ValueError(
+                f"{file}: field {path_name(path)!r} has the shape {info.shape}, which is over the "
+                "limit of 1 GiB a step"
             )
         return np.zeros((0, *info.shape), info.np_dtype)
 
@@ -126,24 +189,14 @@ def _rows(steps: dict[str, Any], ends_on_action: bool) -> tuple[Any, Array]:
             leaf[-1:] = 1
     for leaf in () if ends_on_action else tf.nest.flatten(reward):
         leaf[-1:] = np.nan_to_num(leaf[-1:])
-    extras = {name: value for name, value in steps.items() if name not in _FIELDS}
+    extras = {name: value for name, value in steps.items() if name not in {OURS, *_FIELDS}}
     observation, action = steps["observation"], steps.get("action", ())
     return Trajectory(kinds, observation, action, extras or (), following, reward, discount), flags
 
 
-def _load_json(file: str) -> Any:
-    try:
-        with tf.io.gfile.GFile(file, "rb") as opened:
-            return json.loads(opened.read())
-    except tf.errors.NotFoundError:
-        raise FileNotFoundError(f"{file} is missing. Copy the dataset's whole folder.") from None
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid JSON ({error}). Copy it again.") from None
-
-
 def _features(file: str) -> dict[str, Any]:
     """The features of one step. TFDS imports any class that the file names, so we look first."""
-    described = _load_json(file)
+    described = load_json(file)
     known = {
         name
         for kind in vars(tfds.features).values()
@@ -201,8 +254,10 @@ def _decoder(fields: dict[str, Any]) -> Callable[[bytes], dict[str, Any]]:
         steps: dict[str, Any] = map_leaves(lambda leaf: leaf.numpy(), parsed(tf.constant(record)))
         for path, field in packed.items():
             parts = pick(steps, path)
-            raw = bytearray().join(map(zlib.decompress, parts) if path in zipped else parts)
             spec = Spec(field.shape, np.dtype(field.np_dtype))
+            if path in zipped:
+                parts = [zlib.decompressobj().decompress(part, spec.nbytes + 1) for part in parts]
+            raw = bytearray().join(parts)
             if len(raw) != len(parts) * spec.nbytes:
                 raise ValueError(f"field {path_name(path)!r} is not {spec}")
             leaf = np.frombuffer(raw, spec.dtype).reshape(len(parts), *spec.shape)
@@ -227,12 +282,7 @@ def _encode(spec: Spec, leaf: Array) -> Array:
     return np.array([zlib.compress(p, 1) for p in parts] if encoding == "zlib" else parts, object)
 
 
-def write(series: Mapping[Hashable, Series], directory: str) -> None:
-    for export in episodes.exports(series, directory):
-        _write(export)
-
-
-def _write(export: episodes.Export) -> None:
+def write(export: Export) -> None:
     layout, places = export.layout, episodes.places(export.layout, _FIELDS)
     specs = {place: layout.specs[i] for i, place in places.items()}
     specs |= {(name,): Spec((), np.dtype(bool)) for name in _FLAGS}
@@ -247,11 +297,10 @@ def _write(export: episodes.Export) -> None:
     scratch: list[str] = []
     size = 0
     for (leaves, flags), opens in export.episodes():
-        # `is_last` tells readers to ignore the step's action, so only boundary rows have it.
-        filler = flags & ACTS == 0
         stopped = np.concatenate([[False], episodes.stops(layout, leaves)[:-1]])
+        flags = np.where(stopped & (flags & ACTS == 0), flags | _TERMINAL, flags)
         values: dict[Any, Array] = {place: leaves[i] for i, place in places.items()}
-        values |= zip([(name,) for name in _FLAGS], (flags & STARTS != 0, filler, filler & stopped))
+        values |= {(name,): column for name, column in _rlds_flags(flags).items()}
         values[OURS, "flags"] = flags
         encoded = {place: _encode(specs[place], leaf) for place, leaf in values.items()}
         payload = serializer.serialize_example({"steps": nested(encoded)})

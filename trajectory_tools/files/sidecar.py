@@ -5,9 +5,11 @@ second record with the true spec, which may have booleans, strings and wide unsi
 """
 
 import functools
+import json
 import zipfile
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -15,6 +17,7 @@ from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 from tensorflow.python.saved_model.nested_structure_coder import encode_structure
 
 from trajectory_tools.compat import named_tuple, tensor_specs
+from trajectory_tools.disk import filesystem
 from trajectory_tools.files import records
 from trajectory_tools.specs import Layout, Spec, as_spec, map_leaves
 
@@ -61,13 +64,18 @@ def contents(layout: Layout) -> bytes:
     return records.frame([encode(seen), encode(layout.spec)])
 
 
+def checksum(layout: Layout) -> int:
+    """Of the fields' names, dtypes and shapes, whatever their order."""
+    return int(google_crc32c.value(json.dumps(layout.describe(), sort_keys=True).encode()))
+
+
 def read(shard: str) -> Sidecar:
     path = shard + SUFFIX
-    if not tf.io.gfile.exists(path) and shard.endswith(".gz"):
+    if not filesystem.exists(path) and shard.endswith(".gz"):
         path = shard.removesuffix(".gz") + SUFFIX
-    if not tf.io.gfile.exists(path) and zipfile.is_zipfile(shard):
-        raise ValueError(f"{shard} is a zip file. If save() wrote it, open it with restore().")
-    if not tf.io.gfile.exists(path):
+    if not filesystem.exists(path):
+        if zipfile.is_zipfile(shard):
+            raise ValueError(f"{shard} is a zip file. If save() wrote it, open it with restore().")
         raise FileNotFoundError(
             f"{shard}: its sidecar {path} is missing. That file holds the shapes and dtypes; copy "
             "it from beside any shard of the same run."

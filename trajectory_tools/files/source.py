@@ -1,37 +1,23 @@
 """`Files`: finds what a path, glob, folder or list holds."""
 
 import functools
-import glob
-import importlib
 import os
-import posixpath
-from collections.abc import Hashable, Iterator, Sequence
+import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import natsort
-import tensorflow as tf
 
 from trajectory_tools import display
-from trajectory_tools.files import manifest, sidecar, tfrecord
+from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.files import formats, names, runs, sidecar, tfrecord
 from trajectory_tools.files.conventions import LastRows
-from trajectory_tools.files.manifest import Entry
+from trajectory_tools.files.runs import Run
+from trajectory_tools.files.search import Found, Search
 from trajectory_tools.files.series import Series
 from trajectory_tools.rows import JOINT, LONE_AGENT
 
-Location = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-OTHER_FORMATS = {"rlds": "features.json", "minari": "data/metadata.json"}
-"""The module for each format, and the file that marks one of its datasets."""
-
-
-def format_module(name: str) -> Any:
-    """A module with `read(folder, split, last_rows)` and `write(series_by_agent, directory)`."""
-    try:
-        return importlib.import_module(f"trajectory_tools.files.{name}")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"this format needs {error.name}. Install trajectory-tools with its `{name}` extra."
-        ) from error
+Location = paths.PathLike | Sequence[paths.PathLike]
 
 
 class Files:
@@ -57,103 +43,84 @@ class Files:
             raise ValueError(f'last_rows must be "filler" or "real", found {last_rows!r}')
         if not isinstance(path, str | os.PathLike | list | tuple):
             raise TypeError(f"expected a buffer, a path or a list of paths, found {path!r}")
-        paths = [path] if isinstance(path, str | os.PathLike) else path
-        self.paths = [match for one in paths for match in _expand(one)]
+        given = [path] if isinstance(path, str | os.PathLike) else path
+        self.paths = [match for one in given for match in _expand(one)]
         self.metadata: dict[str, Any] = {}
         self.series: dict[Hashable, Series] = {}
-        self._listed: dict[str, dict[str, tuple[Entry, bool]]] = {}
 
-        files, others = [], []
+        search = Search()
+        found: dict[str, Found] = {}  # Links and overlapping patterns may lead to a file twice.
         for one in self.paths:
-            for found, kind in self._search(one) if tf.io.gfile.isdir(one) else [(one, "")]:
-                others.append((found, kind)) if kind else files.append(found)
-        for folder, kind in others:
-            own = format_module(kind).read(folder, split, last_rows)
-            if files or own.keys() & self.series.keys():
-                raise ValueError(f"{path} holds several datasets, such as {folder}. Name one.")
-            self.series |= own
-        if not others:
-            self._add_shards(list(dict.fromkeys(files)), salvage, last_rows)
+            if filesystem.is_folder(one):
+                for each in search.below(one):
+                    found.setdefault(paths.canonical(each.path), each)
+            elif not search.is_leftover(one):
+                found.setdefault(paths.canonical(one), Found(one, formats.TFRECORD))
+        shards = [each.path for each in found.values() if each.format == formats.TFRECORD]
+        for folder, format in found.values():
+            if format != formats.TFRECORD:
+                own = formats.module(format).read(folder, split, last_rows)
+                if shards or own.keys() & self.series.keys():
+                    raise ValueError(f"{path} holds several datasets, such as {folder}. Name one.")
+                self.series |= own
+        if shards:
+            self._add_shards(shards, search, salvage, last_rows)
         if not self.agents:
-            raise FileNotFoundError(f"{path} holds no experience: no TFRecord, RLDS or Minari data")
+            raise FileNotFoundError(
+                f"{path} holds no experience: no RLDS or Minari dataset, and no TFRecord rows that "
+                "their writer has committed"
+            )
 
     @property
     def agents(self) -> list[Hashable]:
         return [agent for agent in self.series if agent is not JOINT]
 
-    def _search(self, folder: str) -> Iterator[tuple[str, str]]:
-        """The shards and the other formats' datasets below a folder."""
-        if listed := self._entries(folder):
-            yield from ((path, "") for path in natsort.natsorted(listed))
-            return
-        for name, marker in OTHER_FORMATS.items():
-            if tf.io.gfile.exists(posixpath.join(folder, marker)):
-                yield folder, name
-                return
-        if self._entries(posixpath.dirname(folder)):  # One agent's folder of a run.
-            inside = [
-                p for p in self._entries(posixpath.dirname(folder)) if p.startswith(f"{folder}/")
-            ]
-            if inside:
-                yield from ((path, "") for path in natsort.natsorted(inside))
-                return
-        children = {name.rstrip("/") for name in tf.io.gfile.listdir(folder)}
-        if any(name.startswith("manifest") for name in children) and manifest.find(folder):
-            return  # Ours, with nothing committed yet.
-        for name in natsort.natsorted(children):
-            path = posixpath.join(folder, name)
-            if name.startswith(".") or name.endswith(sidecar.SUFFIX):
-                continue
-            if tf.io.gfile.isdir(path):
-                yield from self._search(path)
-            elif ".tfrecord" in name or name + sidecar.SUFFIX in children:
-                yield path, ""
-
-    def _entries(self, folder: str) -> dict[str, tuple[Entry, bool]]:
-        """What a folder's manifests say of each shard, and whether it may have been deleted."""
-        if folder not in self._listed:
-            self._listed[folder] = {}
-            try:
-                manifests = manifest.find(folder)
-            except tf.errors.PermissionDeniedError:  # A parent that we only glanced at.
-                manifests = {}
-            for found in manifests.values():
-                self.metadata |= found.metadata
-                for entry in found.shards:
-                    self._listed[folder][posixpath.join(folder, entry.path)] = entry, found.rolling
-        return self._listed[folder]
-
-    def _add_shards(self, paths: list[str], salvage: bool, last_rows: LastRows | None) -> None:
+    def _add_shards(
+        self, files: list[str], search: Search, salvage: bool, last_rows: LastRows | None
+    ) -> None:
         shards: dict[Hashable, list[tfrecord.Shard]] = {}
-        siblings = functools.cache(_predecessors)
-        for path in paths:
-            folder = posixpath.dirname(path)
-            listed = self._entries(folder).get(path) or self._entries(
-                posixpath.dirname(folder)
-            ).get(path)
-            entry, rolling = listed or (None, False)
+        siblings, visit = functools.cache(_predecessors), functools.cache(self._visit)
+        for path in files:
+            run, relative = search.place(path) or (None, "")
+            entry, is_rolling, agents = None, False, {}
+            if run is not None and (
+                relative in run.entries or runs.writer_of(relative) is not None
+            ):
+                agents = visit(run, salvage)
+                entry, is_rolling = run.entries.get(relative), run.is_rolling(relative)
             try:
-                if not tf.io.gfile.exists(path):
-                    raise FileNotFoundError(
-                        f"{path} is in the manifest but missing. salvage=True reads the rest."
-                    )
                 shard = tfrecord.examine(path, entry, salvage)
-            except (FileNotFoundError, tf.errors.NotFoundError):
-                if (rolling or salvage) and not tf.io.gfile.exists(path):
+            except FileNotFoundError:
+                if filesystem.exists(path):
+                    raise
+                if is_rolling or salvage:
                     continue
-                raise
-            shard.may_vanish = rolling
-            agent: Hashable = LONE_AGENT
+                raise FileNotFoundError(
+                    f"{path} is in the manifest but missing. salvage=True reads the rest."
+                ) from None
+            shard.may_vanish = is_rolling
+            folder = paths.parent(path)
             if entry is not None:
                 agent = entry.agent
-            elif shard.kind.ours:
-                agent = (
-                    JOINT if ".steps" in posixpath.basename(path) else posixpath.basename(folder)
-                )
+            elif not shard.kind.ours:
+                agent, shard.sibling = LONE_AGENT, siblings(folder).get(path, "")
+            elif ".steps" in paths.name(path):
+                agent = JOINT
             else:
-                shard.sibling = siblings(folder).get(path, "")
+                agent = agents.get(paths.name(folder), paths.name(folder))
             shards.setdefault(agent, []).append(shard)
         self.series = {agent: tfrecord.Shards(own, last_rows) for agent, own in shards.items()}
+
+    def _visit(self, run: Run, salvage: bool) -> dict[str, Hashable]:
+        """Takes in a run's metadata, and returns its agents by the names of their folders."""
+        if not salvage:
+            run.refuse_damage()
+        for damage in run.damage.values():
+            warnings.warn(f"reading the shards without a manifest: {damage}", stacklevel=2)
+        for found in run.manifests.values():
+            self.metadata |= found.metadata
+        agents = {entry.agent for entry in run.entries.values()}
+        return {names.folder(agent): agent for agent in agents}
 
     def __repr__(self) -> str:
         return f"<Files: rows { ({agent: self.series[agent].rows for agent in self.agents}) }>"
@@ -170,30 +137,28 @@ class Files:
 
 def _predecessors(folder: str) -> dict[str, str]:
     """For each shard in a folder, the one before it."""
-    names = set(tf.io.gfile.listdir(folder))
+    listing = set(filesystem.names(folder))
     shards = natsort.natsorted(
-        posixpath.join(folder, name)
-        for name in names
-        if {name + sidecar.SUFFIX, name.removesuffix(".gz") + sidecar.SUFFIX} & names
+        paths.join(folder, name)
+        for name in listing
+        if {name + sidecar.SUFFIX, name.removesuffix(".gz") + sidecar.SUFFIX} & listing
     )
     return dict(zip(shards[1:], shards))
 
 
-def _expand(location: str | os.PathLike[str]) -> list[str]:
+def _expand(location: paths.PathLike) -> list[str]:
     """A name that exists is taken as it is; any other is a glob."""
-    path = os.fspath(location)
-    local = "://" not in path
-    path = os.path.abspath(os.path.expanduser(path)) if local else path.rstrip("/")
-    if tf.io.gfile.exists(path):
-        if path.endswith(sidecar.SUFFIX):
-            return [path.removesuffix(sidecar.SUFFIX)]
+    path = paths.resolve(location)
+    if filesystem.is_folder(path):
         return [path]
-    if local:
-        pattern = os.path.expanduser(os.fspath(location))
-        matches = [os.path.abspath(match) for match in glob.glob(pattern, recursive=True)]
-    else:
-        matches = tf.io.gfile.glob(path)
-    matches = [m for m in matches if not m.endswith((sidecar.SUFFIX, ".json", ".partial"))]
+    if filesystem.exists(path):
+        shard = path.removesuffix(sidecar.SUFFIX)
+        return [shard if filesystem.exists(shard) else path]
+    matches = [
+        match
+        for match in filesystem.matching(path)
+        if not match.endswith((sidecar.SUFFIX, ".json", ".partial")) or filesystem.is_folder(match)
+    ]
     if not matches:
         raise FileNotFoundError(f"no file or folder matches {os.fspath(location)}")
     return natsort.natsorted(matches)

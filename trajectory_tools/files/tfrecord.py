@@ -11,17 +11,22 @@ import tensorflow as tf
 
 from trajectory_tools.callbacks import plain
 from trajectory_tools.compat import Trajectory, Transition
-from trajectory_tools.files import conventions, decoder, records, sidecar
+from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.files import conventions, decoder, names, records, sidecar
 from trajectory_tools.files.conventions import Annotator, Convention, Evidence, LastRows
-from trajectory_tools.files.encoder import MARKS
+from trajectory_tools.files.encoder import MARKS, MARKS_KEY
 from trajectory_tools.files.manifest import Entry
 from trajectory_tools.files.series import Chain, Series
 from trajectory_tools.files.sidecar import Sidecar
-from trajectory_tools.rows import ACTS, BREAK, ENDS, FIRST, MARK, STARTS, Block
+from trajectory_tools.rows import ACTS, BREAK, ENDS, FIRST, JOINT, MARK, STARTS, Block
 from trajectory_tools.specs import Array, Layout
 from trajectory_tools.store.helper import meanwhile
 
 _POSITION, _FLAGS = MARKS.index("position"), MARKS.index("flags")
+_MOST_ROWS_A_BYTE = 64  # A record has 16 bytes or more, and gzip packs at most 1,032 into one.
+_VANISHED = (
+    "was deleted after its folder was opened, as keep_bytes and overwrite do. Open it again."
+)
 
 
 @dataclasses.dataclass
@@ -48,13 +53,70 @@ class Shard:
 
 def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
     """Learns what a shard holds: from its manifest entry if that fits, or else by reading it."""
+    size = filesystem.size(path)
     shard = Shard(path, sidecar.read(path))
-    if entry is not None and not salvage and tf.io.gfile.stat(path).length >= entry.bytes:
-        shard.rows, shard.position = entry.rows, entry.position
-        shard.starts_episode = entry.starts_episode
-        return shard
+    if entry is None:
+        return _scan(shard, None, salvage)
+    _check_sidecar(shard, entry)
+    if entry.spec is None:
+        return _scan_version_1(shard, entry, salvage)
+    if salvage or size < entry.bytes:
+        return _scan(shard, entry.rows, salvage)
+    if entry.rows > _MOST_ROWS_A_BYTE * size:
+        raise ValueError(f"{path} has {size:,} bytes, and its manifest claims {entry.rows:,} rows")
+    shard.rows, shard.position = entry.rows, entry.position
+    shard.starts_episode = entry.starts_episode
+    return shard
+
+
+def _check_sidecar(shard: Shard, entry: Entry) -> None:
+    if not shard.kind.ours:
+        raise _cut_sidecar(shard)
+    if entry.spec not in (None, sidecar.checksum(shard.kind.layout)):
+        raise ValueError(
+            f"{shard.path}{sidecar.SUFFIX} is not the spec that its shard was written with. Copy "
+            "it from another shard of this agent."
+        )
+
+
+def _cut_sidecar(shard: Shard) -> ValueError:
+    return ValueError(
+        f"{shard.path}{sidecar.SUFFIX} is damaged: it is cut short, and lacks the record with the "
+        "true dtypes. Copy it from another shard of this agent."
+    )
+
+
+def _scan_version_1(shard: Shard, entry: Entry, salvage: bool) -> Shard:
+    """Version 1's manifest has no checksum, so each of its figures is checked against the shard."""
     try:
-        for chunk in records.chunks(path, None if entry is None else entry.rows):
+        found = _scan(dataclasses.replace(shard), None, salvage=False, size=entry.bytes)
+    except records.DamagedFile:
+        found = None
+    folder = paths.name(paths.parent(shard.path))
+    if (
+        found is not None
+        and filesystem.size(shard.path) >= entry.bytes
+        and (found.rows, found.position) == (entry.rows, entry.position)
+        and (entry.agent is JOINT or names.folder(entry.agent) == folder)
+    ):
+        return found
+    if salvage:
+        warnings.warn(
+            f"{shard.path} or its manifest is damaged; reading every good row", stacklevel=2
+        )
+        return _scan(shard, None, salvage)
+    if found is None:  # This raises if the damage is to the shard.
+        _scan(shard, entry.rows, salvage=False)
+    raise ValueError(
+        f"{shard.path} is not as its manifest lists it ({entry.rows:,} rows of agent "
+        f"{entry.agent!r} from position {entry.position:,}, in {entry.bytes:,} bytes), so one of "
+        "them is damaged. Pass salvage=True to read the shard's good rows."
+    )
+
+
+def _scan(shard: Shard, rows: int | None, salvage: bool, size: int | None = None) -> Shard:
+    try:
+        for chunk in records.chunks(shard.path, rows, size):
             # Once the kind of its rows is plain, the rest of a shard need only be counted.
             known = shard.rows and (shard.kind.ours or shard.evidence.is_enough)
             for payloads in chunk.payloads() if salvage or not known else ():
@@ -65,7 +127,8 @@ def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
         shard.rows, shard.damaged = damage.good, True
         if not salvage:
             raise
-        warnings.warn(f"{path} is damaged; reading its first {damage.good:,} rows", stacklevel=2)
+        message = f"{shard.path} is damaged; reading its first {damage.good:,} rows"
+        warnings.warn(message, stacklevel=2)
     return shard
 
 
@@ -78,6 +141,8 @@ def _survey(shard: Shard, payloads: list[bytes]) -> None:
                 int(marks[_POSITION]),
                 bool(marks[_FLAGS] & STARTS),
             )
+    elif not shard.rows and _has_marks(payloads[0]):
+        raise _cut_sidecar(shard)
     elif isinstance(conventions.row_layout(layout).spec, Trajectory):
         fields = tuple(i for i, path in enumerate(layout.paths) if "observation" not in path[:2])
         found = dict(zip(fields, decoder.to_arrays(shard.path, payloads, shard.kind, fields)))
@@ -91,6 +156,11 @@ def _survey(shard: Shard, payloads: list[bytes]) -> None:
         shard.starts_episode = shard.evidence.first_kind == FIRST and len(shard.evidence.kinds) > 1
     else:
         shard.starts_episode = False
+
+
+def _has_marks(payload: bytes) -> bool:
+    """Whether a record is one of ours, which begin with their marks."""
+    return MARKS_KEY.encode() in payload[:40]
 
 
 class Shards(Series):
@@ -137,12 +207,15 @@ class Shards(Series):
                     is_end = number == group[-1] and done == shard.rows
                     yield annotator.block(shard.kind.layout.unflatten(leaves), count, is_end)
                     continue
-                marks = np.zeros(count, MARK)
-                for name, column in zip(MARKS[2:], leaves.pop().T[2:]):
+                marks, stored = np.zeros(count, MARK), leaves.pop()
+                if done == count and stored[0, _POSITION] != shard.position:
+                    raise ValueError(f"{shard.path} has been replaced by another shard")
+                for name, column in zip(MARKS[2:], stored.T[2:]):
                     marks[name] = column
                 marks["flags"] &= ACTS | STARTS | ENDS | BREAK
                 marks["flags"][0] |= gap
                 gap = 0
+                leaves = self.layout.arranged(leaves, shard.kind.layout)
                 yield Block(self.layout, leaves, marks, "file", 1)
             gap = BREAK if done < shard.rows else 0
 
@@ -172,40 +245,53 @@ def _decoded(shard: Shard) -> Iterator[list[Array]]:
             )
             if parsed is not None:
                 yield parsed()
-    except (FileNotFoundError, tf.errors.NotFoundError):
+    except FileNotFoundError:
         if not shard.may_vanish:
-            raise FileNotFoundError(f"{shard.path} was deleted while it was being read") from None
+            raise FileNotFoundError(f"{shard.path} {_VANISHED}") from None
     if parsing is not None:
         yield parsing()
 
 
 def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:
     size = min(max(2 * records.CHUNK_BYTES // max(kind.layout.row_bytes, 1), 1), 4096)
+    own = _row_layout(kind)
     ending = tf.data.Dataset.from_tensors(tf.constant([], tf.string))
 
-    def blocks(path: Any, compression: Any, rows: Any) -> Any:
-        # TensorFlow's own error would not name the file, so damage shows as a short block.
-        found = tf.data.TFRecordDataset(path, compression, 1 << 20).take(rows).batch(size)
-        found = found.ignore_errors().concatenate(ending)
+    def blocks(path: Any, pattern: Any, compression: Any, rows: Any) -> Any:
+        # TensorFlow's own error would not name the file, so damage shows as a short block. Each
+        # ignored error uses up a start: a missing file would otherwise be tried for ever.
         starts = tf.data.Dataset.range(0, rows, size)
+        found = tf.data.TFRecordDataset(path, compression, 1 << 20).take(rows).batch(size)
+        found = tf.data.Dataset.zip(starts, found).ignore_errors()
+        found = found.map(plain(lambda _, block: block)).concatenate(ending)
         return tf.data.Dataset.zip(starts, found).map(
-            plain(lambda at, block: (path, rows, at, block))
+            plain(lambda at, block: (path, pattern, rows, at, block))
         )
 
-    def decode(path: Any, total: Any, before: Any, payloads: Any) -> Any:
-        count = tf.size(payloads, tf.int64)
+    def fault(path: Any, pattern: Any, before: Any) -> Any:
         template = records.damage_message("{}", "at least {}", "a bad checksum or a cut")
         start, middle, end = template.split("{}")
-        message = tf.strings.join([start, path, middle, tf.strings.as_string(before), end])
-        with tf.control_dependencies(
-            [tf.Assert(count == tf.minimum(total - before, size), [message])]
-        ):
+        damaged = tf.strings.join([start, path, middle, tf.strings.as_string(before), end])
+        is_there = tf.size(tf.io.matching_files(pattern)) > 0
+        return tf.where(is_there, damaged, tf.strings.join([path, " ", _VANISHED]))
+
+    def decode(path: Any, pattern: Any, total: Any, before: Any, payloads: Any) -> Any:
+        count = tf.size(payloads, tf.int64)
+        is_whole = count == tf.minimum(total - before, size)
+        message = tf.cond(is_whole, lambda: tf.constant(""), lambda: fault(path, pattern, before))
+        with tf.control_dependencies([tf.Assert(is_whole, [message])]):
             leaves = decoder.decode(tf.identity(payloads), kind)
         rows = kind.layout.unflatten(leaves[: len(kind.layout.specs)])
         rows = rows if kind.ours else conventions.as_trajectory(rows, count, tf)
-        return layout.unflatten(layout.leaves(rows))
+        return layout.unflatten(layout.arranged(own.leaves(rows), own))
 
-    compressions = ["GZIP" if records.is_gzip(shard.path) else "" for shard in shards]
+    found = [shard.path for shard in shards]
+    try:
+        compressions = ["GZIP" if records.is_gzip(path) else "" for path in found]
+    except FileNotFoundError:
+        gone = next(path for path in found if not filesystem.exists(path))
+        raise FileNotFoundError(f"{gone} {_VANISHED}") from None
+    patterns = list(map(filesystem.escaped, found))
     counts = np.array([shard.rows for shard in shards], np.int64)
-    files = tf.data.Dataset.from_tensor_slices(([s.path for s in shards], compressions, counts))
+    files = tf.data.Dataset.from_tensor_slices((found, patterns, compressions, counts))
     return files.flat_map(plain(blocks)).map(plain(decode), num_parallel_calls=2)

@@ -4,14 +4,15 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
 from trajectory_tools import in_graph
-from trajectory_tools.files.shard_set import SHARD_BYTES, ShardSet
+from trajectory_tools.files.draft import SHARD_BYTES, Draft
+from trajectory_tools.files.shard_set import ShardSet
 from trajectory_tools.rows import BREAK, LONE_AGENT, Block, label, whole_episode
 from trajectory_tools.specs import Layout, as_array, map_leaves
 from trajectory_tools.store.store import Store
@@ -25,7 +26,7 @@ class TFRecordWriter:
 
     Args:
         directory: Any `tf.io.gfile` path. A run that is already there is appended to.
-        overwrite: Replaces that run instead, at the first flush.
+        overwrite: Replaces the dataset there instead, at the first flush that has a row.
         shard_bytes: The size at which a stream moves on to its next shard.
         keep_bytes: Deletes the oldest shards to stay under this total.
         compression: None or "gzip". TF-Agents' loader reads only the former.
@@ -57,10 +58,12 @@ class TFRecordWriter:
         )
         self._flush_seconds = flush_seconds
         self._queues: dict[Hashable, Store] = {}
-        self._flushed: dict[Hashable, int] = {}
+        self._withdrawn: dict[Hashable, int] = {}  # Queued rows up to here are not to be written.
+        self._process = os.getpid()
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._overdue = self._closed = False
+        self._shards.open()
         atexit.register(self.close)
 
     def __call__(self, rows: Any) -> None:
@@ -89,15 +92,36 @@ class TFRecordWriter:
         )
 
     def add_block(self, agent: Hashable, block: Block) -> None:
-        """How `MultiAgentDriver` writes."""
+        """How `MultiAgentDriver` writes. If it raises an error, no row of the block was taken."""
+        self._check_process()
         with self._lock:
             queue = self._queue(agent, block.layout)
-            for start in range(0, len(block.marks), queue.capacity):
-                part = block.take(slice(start, start + queue.capacity))
-                self._make_room(agent, len(part.marks))
-                queue.add_block(part)
+            self._make_room(agent, min(len(block.marks), queue.capacity))
+            if len(block.marks) <= queue.capacity:
+                queue.add_block(block)
+                return
+            self.flush()
+            try:
+                self._shards.transact(lambda draft: self._pass_through(draft, agent, block))
+            finally:
+                self._withdrawn[agent] = queue.known_ring().written
+
+    def _pass_through(self, draft: Draft, agent: Hashable, block: Block) -> None:
+        """Writes a block that is larger than its queue."""
+        queue = self._queues[agent]
+        for start in range(0, len(block.marks), queue.capacity):
+            queue.add_block(block.take(slice(start, start + queue.capacity)))
+            self._write_queues(draft)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"the writer of {self._shards.directory} belongs to the process that this one was "
+                "forked from. Make a writer here, with a name= of its own."
+            )
 
     def _queue_for(self, agent: Hashable, rows: Any) -> Store:
+        self._check_process()
         if agent in self._queues:
             return self._queues[agent]
         try:
@@ -111,26 +135,31 @@ class TFRecordWriter:
     def _queue(self, agent: Hashable, layout: Layout) -> Store:
         with self._lock:
             if agent not in self._queues:
+                self._check_open()
                 self._shards.declare(agent, layout)
                 rows = min(max(_QUEUE_BYTES // max(layout.row_bytes, 1), 1024), _QUEUE_ROWS)
                 queue = Store(rows, agent=agent)
                 queue.declare(layout)
-                self._queues[agent], self._flushed[agent] = queue, 0
+                self._withdrawn[agent], self._queues[agent] = 0, queue
             self._queues[agent].declare(layout)
             return self._queues[agent]
 
-    def _make_room(self, agent: Hashable, count: int) -> None:
+    def _check_open(self) -> None:
         if self._closed:
             raise ValueError(f"the writer of {self._shards.directory} is closed")
+
+    def _first_waiting(self, agent: Hashable, progress: Mapping[Hashable, int]) -> int:
+        return max(progress.get(agent, 0), self._withdrawn[agent])
+
+    def _make_room(self, agent: Hashable, count: int) -> None:
+        self._check_open()
         queue = self._queues[agent]
         if count > queue.capacity:
             queue.refuse(
                 f"a writer takes at most {queue.capacity:,} of these lanes, found {count:,}"
             )
-        if (
-            self._overdue
-            or queue.known_ring().written - self._flushed[agent] + count > queue.capacity
-        ):
+        waiting = queue.known_ring().written - self._first_waiting(agent, self._shards.progress)
+        if self._overdue or waiting + count > queue.capacity:
             self.flush()
         if self._timer is None:
             self._timer = threading.Timer(self._flush_seconds, self._flush_on_time)
@@ -139,34 +168,54 @@ class TFRecordWriter:
 
     def _flush_on_time(self) -> None:
         self._overdue = True  # If this fails, the next write tries again and raises.
-        with contextlib.suppress(OSError):
-            self.flush()
+        with self._lock, contextlib.suppress(OSError):
+            if not self._closed:
+                self.flush()
 
     def flush(self) -> None:
         """Makes every row so far readable. If it fails, the rows stay queued for the next try."""
+        self._check_process()
         with self._lock:
             if self._timer is not None:
                 self._timer.cancel()
                 self._timer = None
             if self._closed:
+                self.close()
                 return
-            rings = {agent: queue.known_ring() for agent, queue in self._queues.items()}
-            with self._shards.transaction():
-                for agent, ring in rings.items():
-                    ids = ring.in_stream_order(np.arange(self._flushed[agent], ring.written))
-                    block = ring.read(ids)
-                    # A row that left the queue is on disk, so its loss breaks nothing.
-                    block.marks["flags"] &= ~np.uint8(BREAK)
-                    self._shards.write(agent, block)
-            self._flushed = {agent: ring.written for agent, ring in rings.items()}
+            self._shards.transact(self._write_queues)
             self._overdue = False
 
+    def _write_queues(self, draft: Draft) -> None:
+        for agent, queue in self._queues.items():
+            ring = queue.known_ring()
+            ids = np.arange(self._first_waiting(agent, draft.progress), ring.written)
+            block = ring.read(ring.in_stream_order(ids))
+            # A row that left the queue is on disk, so its loss breaks nothing.
+            block.marks["flags"] &= ~np.uint8(BREAK)
+            draft.write(agent, block)
+            draft.progress[agent] = ring.written
+
     def close(self) -> None:
+        """Flushes, and frees the folder. If it fails, calling it again writes what is left."""
+        if os.getpid() != self._process:  # The rows are the parent's to write.
+            return
         with self._lock:
-            self.flush()
             self._closed = True
-            self._shards.close()
             atexit.unregister(self.close)
+            if self._timer is not None:
+                self._timer.cancel()
+            try:
+                if self._has_waiting_rows():
+                    self._shards.open()
+                    self._shards.transact(self._write_queues)
+            finally:
+                self._shards.close()
+
+    def _has_waiting_rows(self) -> bool:
+        return any(
+            queue.known_ring().written > self._first_waiting(agent, self._shards.progress)
+            for agent, queue in self._queues.items()
+        )
 
     def __enter__(self) -> Self:
         return self

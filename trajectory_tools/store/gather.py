@@ -82,6 +82,7 @@ class Plan:
             second_half = meanwhile(_gather, count // 2, count, *shared)
             start = _gather(0, count // 2, *shared)
             second_half()
+        ring.check_after_reading()
         leaves = [np.ndarray(shape, dtype, raw, start + at) for shape, dtype, at in self._arrays]
         for i, pick in self._texts:
             ids = leaves[i]

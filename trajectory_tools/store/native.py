@@ -1,10 +1,13 @@
 """Memory and machine-level helpers for the compiled loops."""
 
 import collections
+import contextlib
+import functools
+import hashlib
 import mmap
 import os
+import pathlib
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -16,6 +19,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trajectory_tools.specs import Array
+from trajectory_tools.store import scratch_file
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
@@ -25,14 +29,32 @@ _spare: collections.deque[Any] = collections.deque(maxlen=3)
 _BYTES = ir.IntType(8).as_pointer()
 
 
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for file in sorted(pathlib.Path(__file__).parent.parent.rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def _compiled(function: Any, **options: bool) -> Any:
+    # Numba's cache notices a change to a kernel's own file, but not to the helpers and constants
+    # that it takes from others. The cache's files are named after the function.
+    function.__qualname__ += f"_{_source_digest()}"
+    compiled = numba.njit(error_model="numpy", **options)(function)
+    with contextlib.suppress(RuntimeError):  # No folder is writable, so each process compiles.
+        compiled.enable_caching()
+    return compiled
+
+
 def kernel(function: F) -> F:
     """Compiles a function on first use, and caches the result on disk."""
-    return cast(F, numba.njit(cache=True, error_model="numpy")(function))
+    return cast(F, _compiled(function))
 
 
 def long_kernel(function: F) -> F:
     """A kernel that lets other threads run meanwhile."""
-    return cast(F, numba.njit(cache=True, error_model="numpy", nogil=True)(function))
+    return cast(F, _compiled(function, nogil=True))
 
 
 def inline(function: F) -> F:
@@ -48,7 +70,7 @@ def reserve(shape: tuple[int, ...], dtype: Any, directory: str | None = None) ->
         if size >= _HUGE_PAGES_FROM and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
             memory.madvise(mmap.MADV_HUGEPAGE)  # Random reads otherwise wait on page tables.
     else:
-        memory = _map_file(directory, size)
+        memory = scratch_file.mapped(directory, size)
     return np.ndarray(shape, dtype, memory)
 
 
@@ -65,28 +87,6 @@ def recycled(size: int) -> Array:
     if size <= _MOST_SPARE_BYTES:
         weakref.finalize(array, _spare.append, memory).atexit = False
     return array
-
-
-def _map_file(directory: str, size: int) -> mmap.mmap:
-    os.makedirs(directory, exist_ok=True)
-    descriptor, path = tempfile.mkstemp(".rows", dir=directory)
-    try:
-        os.truncate(descriptor, size)
-        if sys.platform == "linux":  # A full disk is then an error now, not a SIGBUS later.
-            os.posix_fallocate(descriptor, 0, size)
-        memory = mmap.mmap(descriptor, size)
-    except OSError:
-        os.remove(path)
-        raise
-    finally:
-        os.close(descriptor)
-    weakref.finalize(memory, _remove, path, os.getpid())
-    return memory
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner and os.path.exists(path):
-        os.remove(path)
 
 
 def _memcpy(typing: Any, target: Any, source: Any, size: Any) -> Any:

@@ -6,6 +6,7 @@ row before and the row after in the same stream: positive within an episode, neg
 episode's end, and zero where the stream stops or was cut.
 """
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ from trajectory_tools.rows import (
 )
 from trajectory_tools.specs import Array, Layout
 from trajectory_tools.store.native import address, copy, inline, kernel, reserve
+from trajectory_tools.store.scratch_file import ForkGuard
 
 MAX_CAPACITY = 2**31 - 1  # Links are int32.
 MAX_DEPTH = 2**16 - 1
@@ -50,6 +52,12 @@ _TAIL, _FLAGS, _EPISODE, _STEP, _DEPTH, _START = range(6)
 ORPHAN = 6  # The row that follows, in its episode, the one that was last evicted.
 
 
+def field_offsets(layout: Layout) -> list[int]:
+    """Where each field starts in a row's bytes, and where the last ends. Strings lie elsewhere."""
+    sizes = [0 if spec.is_text else spec.nbytes for spec in layout.specs]
+    return [0, *np.cumsum(sizes).tolist()]
+
+
 class Ring:
     """Holds the newest `capacity` rows. Its owner does the locking."""
 
@@ -58,9 +66,11 @@ class Ring:
             raise ValueError("a row needs at least one field")
         self.layout = layout
         self.capacity = capacity
-        sizes = [0 if spec.is_text else spec.nbytes for spec in layout.specs]
-        self.offsets = [0, *np.cumsum(sizes).tolist()]
+        self.offsets = field_offsets(layout)
+        sizes = np.diff(self.offsets).tolist()
         self.data = reserve((capacity, self.offsets[-1]), np.uint8, directory)
+        self._guard = None if directory is None else ForkGuard()
+        self.token = secrets.token_hex(8)  # Rings that share it mean the same rows by their ids.
         self.links = reserve((capacity, 2), np.int32)
         self.book = reserve((capacity,), BOOK)
         self.texts = {
@@ -107,6 +117,8 @@ class Ring:
 
     def append(self, leaves: list[Array], marks: Array, first_lane: int) -> int:
         """Writes checked rows in one compiled call, which Ctrl-C cannot split."""
+        if self._guard is not None:
+            self._guard.before_writing(self.written + len(marks))
         fixed: list[Any] = leaves
         if self.texts:
             fixed = [leaf for i, leaf in enumerate(leaves) if i not in self.texts]
@@ -124,6 +136,10 @@ class Ring:
                 kept = leaves[i][-self.capacity :]
                 texts[np.arange(self.written - len(kept), self.written) % self.capacity] = kept
 
+    def check_after_reading(self) -> None:
+        if self._guard is not None:
+            self._guard.after_reading(self.oldest + self.capacity)
+
     def clear(self) -> None:
         """Forgets every row. Ids carry on, so that an old one never names a new row."""
         self.counters[OLDEST] = self.written
@@ -136,20 +152,31 @@ class Ring:
         return {
             "counters": self.counters[:_KIND_AT].tolist(),
             "orphans": self.lanes[:, ORPHAN].tolist(),
+            "token": self.token,
         }
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any], replaced: "Ring | None") -> None:
         """The environments were not saved, so whoever writes next gets new lanes."""
         self.counters[:_KIND_AT] = state["counters"]
         self.lanes = np.full((len(state["orphans"]), ORPHAN + 1), -1)
         self.lanes[:, ORPHAN] = state["orphans"]
-        if not 0 <= self.oldest <= self.written <= self.oldest + self.capacity:
-            raise ValueError("the save is damaged: its counters do not fit its capacity")
+        if not 0 <= self.oldest <= self.written <= min(self.oldest + self.capacity, 1 << 60):
+            raise ValueError("its counters do not fit its capacity")
+        if replaced is None:
+            return
+        if (replaced.token, replaced.written) == (state.get("token"), self.written):
+            self.token = replaced.token
+        elif replaced.written > self.oldest:
+            # Ids of the replaced rows are still in use. Whole turns keep each row in its slot.
+            shift = -((self.oldest - replaced.written) // self.capacity) * self.capacity
+            self.counters[[WRITTEN, OLDEST]] += shift
+            self.lanes[self.lanes[:, ORPHAN] >= 0, ORPHAN] += shift
+        self.counters[_EPISODES] = max(self.counters[_EPISODES], replaced.counters[_EPISODES])
 
     def check_links(self) -> None:
         """The compiled loops trust the links, so those read from a file are checked first."""
         if not _links_are_sound(self.links, self.book, self.lanes, self.oldest, self.written):
-            raise ValueError("the save is damaged: its rows are linked to rows that it lacks")
+            raise ValueError("its rows are linked to rows that it lacks")
 
     def books(self, ids: Array) -> Array:
         return self.book.take(ids % self.capacity)
@@ -171,6 +198,7 @@ class Ring:
         marks["flags"] &= ACTS | STARTS | ENDS
         marks["flags"][self.links[slots, BEFORE] == 0] |= BREAK
         data = self.data.take(slots, axis=0)
+        self.check_after_reading()
         leaves = [
             self.texts[i][slots] if spec.is_text else self._column(data, i)
             for i, spec in enumerate(self.layout.specs)

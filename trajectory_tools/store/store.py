@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from trajectory_tools.disk import paths
 from trajectory_tools.rows import FIRST, Block, label, unnumbered, whole_episode
 from trajectory_tools.specs import Array, Layout
 from trajectory_tools.store.anchors import Anchors, Rule
@@ -41,7 +42,9 @@ class Store:
         if settings is not None and not isinstance(settings, Prioritized):
             raise TypeError(f"priorities must be None or a Prioritized, found {settings!r}")
         self.capacity, self.settings, self.agent = int(capacity), settings, agent
-        self.directory = None if directory is None else os.fspath(directory)
+        self.directory = None
+        if directory is not None:
+            self.directory = paths.resolve_local(directory, "a buffer's directory")
         self.lock = threading.RLock()
         self.random = random_state(seed)
         self.ring: Ring | None = None
@@ -128,7 +131,8 @@ class Store:
         with self.lock:
             ring = self.declare(block.layout)
             first_lane = ring.first_lane(block.writer, block.lanes)
-            if ring.append(block.leaves, block.marks, first_lane) > self._leases_end:
+            leaves = ring.layout.arranged(block.leaves, block.layout)
+            if ring.append(leaves, block.marks, first_lane) > self._leases_end:
                 self._end_leases()
 
     def clear(self) -> None:

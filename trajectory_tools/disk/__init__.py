@@ -1,0 +1,1 @@
+"""Paths, locks and the one way to commit files. It knows nothing of what the files hold."""

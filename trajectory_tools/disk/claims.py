@@ -1,0 +1,194 @@
+"""Claims: who is writing in a folder, and what a writer that died has left there.
+
+A claim is a hidden folder that belongs to one writer, and is also its scratch space. A writer makes
+its own first and looks for the others' second, so of two that start together at least one sees the
+other. That needs no atomic operation, so it holds on object stores too.
+
+A local claim is live while its lock is held, which ends with the process. A remote one is live
+while its owner keeps renewing it.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import secrets
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+
+import filelock
+import psutil
+
+from trajectory_tools.disk import filesystem, paths
+
+EXPIRY_SECONDS = 60.0
+
+_PREFIX = ".trajectory-tools-"
+_NAME = re.compile(rf"{re.escape(_PREFIX)}(?P<process>\w+)-\w+-(?P<purpose>[\w-]+)")
+_LOCK, _OWNER = "lock", "owner"
+_ATTEMPTS = 10
+_IMPORT = secrets.token_hex(6)
+_held: weakref.WeakValueDictionary[str, "Claim"] = weakref.WeakValueDictionary()
+
+
+def _process() -> str:
+    """Differs between machines, and between a process and its forks."""
+    return f"{_IMPORT}{os.getpid()}"
+
+
+def _lock(claim: str) -> filelock.BaseFileLock:
+    return filelock.FileLock(paths.join(claim, _LOCK), blocking=False, thread_local=False)
+
+
+class Claim:
+    """This process's claim on a folder, from `acquire` to `release`."""
+
+    def __init__(self, folder: str, purpose: str) -> None:
+        self.folder, self.purpose = folder, purpose
+        self.path = self._key = ""
+        self._resources = contextlib.ExitStack()
+
+    def acquire(self) -> None:
+        """Until a claim has an owner, another writer may take it for litter and remove it."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return self._create()
+            except (filelock.Timeout, FileNotFoundError):
+                self.release()
+        return self._create()
+
+    def _create(self) -> None:
+        name = f"{_PREFIX}{_process()}-{secrets.token_hex(4)}-{self.purpose}"
+        self._key = paths.canonical(paths.join(self.folder, name))
+        self.path = paths.join(self.folder, name)
+        _held[self._key] = self
+        filesystem.make_folders(self.path)
+        if paths.is_url(self.path):
+            _renew(self.path)
+            released = threading.Event()
+            self._resources.callback(weakref.finalize(self, released.set))
+            threading.Thread(target=_keep_renewing, args=(self.path, released), daemon=True).start()
+        else:
+            lock = _lock(self.path)
+            self._resources.callback(lock.release)
+            lock.acquire()
+            _renew(self.path)
+            os.stat(lock.lock_file)  # Raises if we have locked a file that was just removed.
+
+    def is_held(self) -> bool:
+        return filesystem.exists(paths.join(self.path, _OWNER))
+
+    def check(self) -> None:
+        """Call it before each change that others can see."""
+        if not self.is_held():
+            raise FileExistsError(
+                f"the writer has lost its claim on {self.folder}: the folder was moved or deleted, "
+                "or another writer took it over"
+            )
+
+    def mark(self, name: str, contents: bytes = b"") -> None:
+        """Tells other writers something, in one step."""
+        partial = paths.join(self.path, "mark")
+        filesystem.write(partial, contents)
+        filesystem.rename(partial, paths.join(self.path, name))
+
+    def unmark(self, name: str) -> None:
+        filesystem.remove(paths.join(self.path, name))
+
+    def others(self) -> list["OtherClaim"]:
+        found = []
+        for name in filesystem.names(self.folder):
+            match = _NAME.fullmatch(name)
+            if match and name != paths.name(self.path):
+                path = paths.join(self.folder, name)
+                found.append(OtherClaim(path, match["purpose"], match["process"]))
+        return found
+
+    def abandon(self) -> None:
+        """Ends the claim and leaves its folder, as a kill would, for the next writer to tidy."""
+        _held.pop(self._key, None)
+        self._resources.close()
+
+    def release(self) -> None:
+        """What cannot be removed now is removed by the next writer."""
+        if not self.path:
+            return
+        with contextlib.suppress(OSError):
+            try:
+                _empty(self.path)
+            finally:
+                self.abandon()
+            filesystem.remove_if_empty(self.path)
+
+
+@dataclasses.dataclass(frozen=True)
+class OtherClaim:
+    path: str
+    purpose: str
+    process: str
+
+    def marks(self) -> list[str]:
+        with contextlib.suppress(PermissionError):
+            return filesystem.names(self.path)
+        return []
+
+    def is_live(self) -> bool:
+        with self._seized() as is_dead:
+            return not is_dead
+
+    def remove_if_dead(self) -> None:
+        is_empty = not self.marks()  # Nothing stops an empty remote claim from getting its owner.
+        with self._seized() as is_dead:
+            if not is_dead:
+                return
+            if not (is_empty and paths.is_url(self.path)):
+                _empty(self.path)
+        filesystem.remove_if_empty(self.path)
+
+    @contextlib.contextmanager
+    def _seized(self) -> Iterator[bool]:
+        """Yields whether it is dead. If it is local and dead, it stays so meanwhile."""
+        if self.process == _process():  # On NFS, a process can take its own locks again.
+            yield paths.canonical(self.path) not in _held
+        elif paths.is_url(self.path):
+            yield self._has_expired()
+        else:
+            lock = _lock(self.path)
+            try:
+                with contextlib.suppress(filelock.Timeout, PermissionError, FileNotFoundError):
+                    lock.acquire()
+                yield lock.is_locked
+            finally:
+                lock.release()
+
+    def _has_expired(self) -> bool:
+        owner = paths.join(self.path, _OWNER)
+        try:
+            host, _, pid = filesystem.read(owner).decode(errors="replace").partition(" ")
+            age = time.time() - filesystem.stamp(owner).modified
+        except FileNotFoundError:
+            return True
+        if host == socket.gethostname() and pid.isdigit() and not psutil.pid_exists(int(pid)):
+            return True
+        return age > EXPIRY_SECONDS
+
+
+def _renew(claim: str) -> None:
+    filesystem.write(paths.join(claim, _OWNER), f"{socket.gethostname()} {os.getpid()}".encode())
+
+
+def _keep_renewing(claim: str, released: threading.Event) -> None:
+    while not released.wait(EXPIRY_SECONDS / 6):
+        with contextlib.suppress(OSError):
+            if filesystem.exists(paths.join(claim, _OWNER)):
+                _renew(claim)
+
+
+def _empty(claim: str) -> None:
+    """The owner and the lock go last, so that what an interruption leaves is still a claim."""
+    contents = [name for name in filesystem.names(claim) if name not in (_OWNER, _LOCK)]
+    for name in [*contents, _OWNER, _LOCK]:
+        filesystem.remove_tree(paths.join(claim, name))

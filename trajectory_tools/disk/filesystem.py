@@ -1,0 +1,178 @@
+"""Operations on resolved paths: URLs go to `tf.io.gfile`, and every failure is an `OSError`."""
+
+import contextlib
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from trajectory_tools.disk import paths
+
+
+@contextlib.contextmanager
+def os_errors() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(error.message) from None
+    except tf.errors.PermissionDeniedError as error:
+        raise PermissionError(error.message) from None
+    except tf.errors.OpError as error:
+        raise OSError(error.message) from None
+
+
+@os_errors()
+def exists(path: str) -> bool:
+    return bool(tf.io.gfile.exists(path)) if paths.is_url(path) else os.path.lexists(path)
+
+
+@os_errors()
+def is_folder(path: str) -> bool:
+    return bool(tf.io.gfile.isdir(path)) if paths.is_url(path) else os.path.isdir(path)
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified: float  # In seconds, as `time.time` counts them.
+
+
+@os_errors()
+def stamp(path: str) -> Stamp:
+    if paths.is_url(path):
+        remote = tf.io.gfile.stat(path)
+        return Stamp(remote.length, remote.mtime_nsec / 1e9)
+    local = os.stat(path)
+    return Stamp(local.st_size, local.st_mtime)
+
+
+def size(path: str) -> int:
+    return stamp(path).size
+
+
+def names(folder: str) -> list[str]:
+    """What a folder holds, in order. Nothing, if it is not there."""
+    try:
+        with os_errors():
+            found = tf.io.gfile.listdir(folder) if paths.is_url(folder) else os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(name.rstrip("/") for name in found)
+
+
+def files_below(folder: str) -> list[str]:
+    """The files in a folder and in its subfolders, relative to it."""
+    found = []
+    for name in names(folder):
+        path = paths.join(folder, name)
+        if is_folder(path):
+            found += [f"{name}/{inner}" for inner in files_below(path)]
+        else:
+            found.append(name)
+    return found
+
+
+@os_errors()
+def matching(pattern: str) -> list[str]:
+    """The matches of a glob, hidden ones aside. Its folders that exist are taken literally."""
+    folder = paths.parent(pattern)
+    while not is_folder(folder) and folder != paths.parent(folder):
+        folder = paths.parent(folder)
+    rest = pattern.removeprefix(folder).lstrip("/")
+    if not paths.is_url(pattern):
+        found = glob.glob(rest, root_dir=folder, recursive=True)
+        return [paths.resolve(paths.join(folder, match)) for match in found]
+    found = tf.io.gfile.glob(paths.join(escaped(folder), rest))
+    return [match for match in found if "/." not in match.removeprefix(folder)]
+
+
+def escaped(path: str) -> str:
+    """The pattern with which TensorFlow matches this path alone."""
+    return re.sub(r"([*?\[])", r"[\1]", path)
+
+
+@contextlib.contextmanager
+def opened(path: str, mode: str) -> Iterator[Any]:
+    with (
+        os_errors(),
+        tf.io.gfile.GFile(path, mode) if paths.is_url(path) else open(path, mode) as file,
+    ):
+        yield file
+
+
+def read(path: str) -> bytes:
+    with opened(path, "rb") as file:
+        return bytes(file.read())
+
+
+def write(path: str, contents: bytes) -> None:
+    with opened(path, "wb") as file:
+        file.write(contents)
+
+
+def sync(path: str) -> None:
+    """Waits until a power cut cannot lose the file. An object is safe once it is closed."""
+    if not paths.is_url(path):
+        with open(path, "rb+") as file:
+            os.fsync(file.fileno())
+
+
+@os_errors()
+def make_folders(folder: str) -> None:
+    if paths.is_url(folder):
+        tf.io.gfile.makedirs(folder)
+    else:
+        os.makedirs(folder, exist_ok=True)
+
+
+@os_errors()
+def rename(source: str, target: str) -> None:
+    """Replaces the target in one step."""
+    if paths.is_url(source):
+        tf.io.gfile.rename(source, target, overwrite=True)
+    else:
+        os.replace(source, target)
+
+
+@os_errors()
+def duplicate(source: str, target: str) -> None:
+    """Gives a file a second name, or else a copy: FAT and mounted cloud drives have no links."""
+    if paths.is_url(source):
+        tf.io.gfile.copy(source, target, overwrite=True)
+        return
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def remove(path: str) -> None:
+    """Removes a file, if it is there."""
+    with contextlib.suppress(FileNotFoundError), os_errors():
+        if paths.is_url(path):
+            tf.io.gfile.remove(path)
+        else:
+            os.remove(path)
+
+
+def remove_if_empty(folder: str) -> None:
+    """Never takes a file with it, even one that another process adds meanwhile."""
+    with contextlib.suppress(OSError):
+        if not paths.is_url(folder):
+            os.rmdir(folder)
+        elif not names(folder):
+            remove(folder)
+            remove(f"{folder}/")  # The object that stands for a folder.
+
+
+def remove_tree(path: str) -> None:
+    """For our own scratch folders only."""
+    if not is_folder(path):
+        remove(path)
+        return
+    for name in names(path):
+        remove_tree(paths.join(path, name))
+    remove_if_empty(path)
