@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 import tensorflow_datasets as tfds
+from google.protobuf.message import DecodeError
 
 from trajectory_tools.compat import Trajectory
 from trajectory_tools.disk import filesystem, paths
@@ -46,7 +47,7 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
         except records.DamagedFile as error:
             good = f"{error.good:,} of its {len(group):,} episodes"
             raise ValueError(f"{shards[group]} is damaged after {good}. Copy it again.") from None
-        except (tf.errors.InvalidArgumentError, zlib.error, ValueError) as error:
+        except (tf.errors.InvalidArgumentError, zlib.error, DecodeError, ValueError) as error:
             raise ValueError(f"{shards[group]} does not fit features.json: {error}") from None
 
     file = paths.join(folder, "metadata.json")
@@ -58,8 +59,8 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
     next(steps(next(iter(shards)), whole))  # Before any memory is set aside for what it declares.
 
     if notes is not None and (own := _own_layout(notes.layout, layout, features)):
-        places, flags_only = episodes.places(own, _FIELDS), _decoder({OURS: features[OURS]})
-        rows = sum(episodes.length(found) for group in shards for found in steps(group, flags_only))
+        places = episodes.places(own, _FIELDS)
+        rows = sum(length for group in shards for length in steps(group, _own_length))
 
         def ours(group: range) -> Iterator[Episode]:
             return (_restore(own, places, found) for found in steps(group, whole))
@@ -100,6 +101,12 @@ def _own_layout(exported: Layout, described: Layout, features: dict[str, Any]) -
         if found == {place: str(layout.specs[i]) for i, place in places.items()}:
             return layout
     return None
+
+
+def _own_length(record: bytes) -> int:
+    """The steps in an episode of our own export."""
+    features = tf.train.Example.FromString(record).features
+    return len(features.feature[f"steps/{OURS}/flags"].int64_list.value)
 
 
 def _restore(layout: Layout, places: dict[int, Path], steps: dict[str, Any]) -> Episode:
