@@ -12,8 +12,20 @@ import trajectory_tools as tt
 from tests.twin import episode, stack
 from trajectory_tools.disk import filesystem
 
-LOCAL = ["replace", "rename", "remove", "link", "mkdir", "rmdir", "truncate", "listdir"]
-REMOTE = ["rename", "remove", "copy", "makedirs", "listdir"]
+LOCAL = [
+    "replace",
+    "rename",
+    "remove",
+    "link",
+    "mkdir",
+    "rmdir",
+    "truncate",
+    "listdir",
+    "stat",
+    "lstat",
+]
+REMOTE = ["rename", "remove", "copy", "makedirs", "listdir", "stat", "exists"]
+LOOKS = ("stat", "lstat", "exists", "listdir")  # These change nothing.
 
 
 def numbered(*starts, **options):
@@ -111,3 +123,18 @@ def intercepted(folder, handle):
             for each in names:
                 stack.enter_context(operation(owner, each))
         yield
+
+
+def killed_states(folder, work):
+    """The folder's files after each operation, which is what a kill then would leave."""
+    states = []
+
+    def watch(name, path, perform, *_):
+        result = perform()
+        if name not in LOOKS and (state := tree(folder)) not in states[-1:]:
+            states.append(state)
+        return result
+
+    with intercepted(folder, watch):
+        work()
+    return states

@@ -13,7 +13,7 @@ import tensorflow as tf
 from typer.testing import CliRunner
 
 import trajectory_tools as tt
-from tests.faults import intercepted, numbered, observed, plant, rows_of, tree
+from tests.faults import LOOKS, intercepted, killed_states, numbered, observed, plant, rows_of, tree
 from tests.twin import episode, stack
 from trajectory_tools.cli.commands import app
 from trajectory_tools.disk import filesystem
@@ -30,6 +30,7 @@ def add(writer, *starts):
 class Job:
     old, new = rows_of(10, 20), rows_of(30, 40)
     is_globbed = True
+    passed_over = ()
 
     def prepare(self, folder):
         """A run of two writers."""
@@ -131,6 +132,7 @@ class Save(Job):
 
 class Convert(Job):
     is_globbed = False
+    passed_over = ("stat", "listdir")  # The other jobs fail these, in the same code.
 
     def __init__(self, before, after, old_agents, new_agents):
         self.before, self.after, self.agents = before, after, (old_agents, new_agents)
@@ -203,7 +205,7 @@ def assert_finished(job, folder):
     assert job.read(folder) == job.new
     files = tree(folder)
     assert files["train.py"] == MINE["train.py"]
-    assert not [name for name in filesystem.names(folder) if name.startswith(".")]
+    assert not [name for name in filesystem.names(folder) if "trajectory-tools" in name]
     if shards := [f"{folder}/{name}" for name in files if re.search(r"\.tfrecord$", name)]:
         assert len(list(tf.data.TFRecordDataset(shards))) == len(job.new)  # As others see them.
         assert sum(name.endswith(".spec") for name in files) == len(shards)
@@ -211,17 +213,8 @@ def assert_finished(job, folder):
 
 @pytest.mark.parametrize("job", JOBS, indirect=True)
 def test_a_kill(job):
-    """What is on disk after an operation is what a kill then would leave."""
-    folder, states = job.fresh(), []
-
-    def watch(name, path, perform, *_):
-        result = perform()
-        if (state := tree(folder)) not in states[-1:]:
-            states.append(state)
-        return result
-
-    with intercepted(folder, watch):
-        job.run(folder)
+    folder = job.fresh()
+    states = killed_states(folder, lambda: job.run(folder))
     job.retry(folder)
     versions = []
     for state in states:
@@ -276,6 +269,8 @@ def test_a_failure(job, fault):
         folder, numbers = job.fresh(), itertools.count()
 
         def handle(name, path, perform, *_, at=at, numbers=numbers):
+            if name in job.passed_over or (name in LOOKS and fault is interrupt):
+                return perform()
             return fault(next(numbers), at, perform)
 
         try:

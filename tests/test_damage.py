@@ -371,3 +371,13 @@ def test_an_export_of_version_1_is_replaced(tmp_path):
     folder = shutil.copytree(VERSION_1 / "rlds", tmp_path / "rlds")
     tt.export(numbered(30), folder, format="rlds", overwrite=True)
     assert observed(folder) == rows_of(30) and not (folder / "a").exists()
+
+
+def test_a_store_that_fails_for_a_moment_hides_no_folder(tmp_path, monkeypatch):
+    """`gfile.isdir` answers False to any error."""
+    root, real = f"ram://{tmp_path}", tf.io.gfile.isdir
+    tf.io.gfile.makedirs(root)
+    for start in (10, 20):
+        tt.export(numbered(start), f"{root}/{start}")
+    monkeypatch.setattr(tf.io.gfile, "isdir", lambda path: real(path) and not path.endswith("20"))
+    assert observed(root) == rows_of(10, 20)

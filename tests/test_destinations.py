@@ -1,6 +1,7 @@
 """Where a write may go, what it may remove, and who else may be writing."""
 
 import collections
+import contextlib
 import fcntl
 import json
 import multiprocessing
@@ -10,7 +11,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from unittest import mock
 
 import numpy as np
@@ -18,9 +18,9 @@ import optree
 import pytest
 
 import trajectory_tools as tt
-from tests.faults import intercepted, numbered, observed, plant, rows_of, tree
+from tests.faults import intercepted, killed_states, numbered, observed, plant, rows_of, tree
 from tests.twin import episode, stack, whole
-from trajectory_tools.disk import claims, filesystem
+from trajectory_tools.disk import claims, commit, filesystem
 from trajectory_tools.files import manifest
 
 FORMATS = ["tfrecord", "rlds", "minari"]
@@ -215,12 +215,17 @@ def test_a_remote_claim_expires_and_its_owner_then_commits_nothing(tmp_path):
     stalled.add_episode(rows(10))
     real = filesystem.stamp
 
+    (claim,) = claims.claims_in(folder)
+
     def elsewhere(age):
-        other = mock.patch.object(claims, "_IMPORT", "other")
-        dated = mock.patch.object(
-            filesystem, "stamp", lambda path: real(path)._replace(modified=time.time() - age)
-        )
-        with other, dated, tt.TFRecordWriter(folder) as writer:
+        def stamp(path):
+            return real(path)._replace(modified=0 if path.startswith(claim) else age)
+
+        with (
+            mock.patch.object(claims, "_IMPORT", "other"),
+            mock.patch.object(filesystem, "stamp", stamp),
+            tt.TFRecordWriter(folder) as writer,
+        ):
             writer.add_episode(rows(20))
 
     with pytest.raises(FileExistsError, match="60 seconds"):
@@ -285,34 +290,113 @@ def test_a_killed_buffers_file_is_removed_by_the_next(tmp_path):
     assert len(live) == len(following) == 3
 
 
-def test_shards_that_a_user_moved_in_are_not_taken_for_leftovers(tmp_path):
-    tt.export(numbered(10), tmp_path / "run")
-    shutil.copytree(tmp_path / "run/agent", tmp_path / "run/backup")
-    with tt.TFRecordWriter(tmp_path / "run"):
-        shutil.copytree(tmp_path / "run", tmp_path / "killed")
-    tt.export(numbered(20), tmp_path / "killed", overwrite=True)
-    assert tree(tmp_path / "killed/backup") == tree(tmp_path / "run/agent")
-    assert observed(tmp_path / "killed") == rows_of(20)
-
-
-def test_an_episode_larger_than_the_queue_is_written_whole_or_not_at_all(tmp_path):
-    large = {"observation": np.arange(70_000)}
-    with tt.TFRecordWriter(tmp_path) as writer:
-        writes = []
-
-        def fail_late(name, path, perform, *_):
-            writes.append(name)
-            if name == "replace":
-                raise OSError("injected")
-            return perform()
-
-        writer.add_episode({"observation": np.array([-1])})
+@pytest.mark.parametrize("name", ["", "actor"])
+def test_shards_that_a_user_copied_are_neither_removed_nor_mixed_in(tmp_path, name):
+    run = tmp_path / "run"
+    with tt.TFRecordWriter(run, name=name) as writer:
+        writer.add_episode(rows(10))
         writer.flush()
-        with intercepted(tmp_path, fail_late), pytest.raises(OSError, match="injected"):
+        (shard,) = run.glob("agent/*.tfrecord")
+        stranger = shard.with_name(shard.name.replace("00000-", "00007-"))
+        for suffix in ("", ".spec"):
+            shutil.copy(f"{shard}{suffix}", f"{stranger}{suffix}")
+        shutil.copytree(run / "agent", run / "backup")
+        killed = shutil.copytree(run, tmp_path / "killed")
+    stranger = killed / "agent" / stranger.name
+    for start in (10, 20):
+        with pytest.warns(UserWarning, match="not in its run's manifest"):
+            assert observed(killed) == observed(f"{killed}/*/*.tfrecord") == rows_of(start)
+        assert observed(stranger) == rows_of(10)
+        assert observed(killed / "backup") == rows_of(10, 10)
+        tt.export(numbered(20), killed, overwrite=True)
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "minari"])
+def test_what_a_user_puts_there_after_a_kill_is_what_counts(tmp_path, format):
+    run = tmp_path / "run"
+    tt.export(numbered(50, 60), tmp_path / "other", format=format)
+    tt.export(numbered(10), run, format=format)
+    backups = {(10,): tree(run), (50, 60): tree(tmp_path / "other"), (): {}}
+    states = killed_states(run, lambda: tt.export(numbered(20), run, format=format, overwrite=True))
+    states = [state for state in states if commit.RECORD in state]
+    assert len(states) > 3
+    for number, state in enumerate(states):
+        hidden = {name: contents for name, contents in state.items() if name.startswith(".")}
+        for starts, backup in backups.items():  # rm -r run/*; cp -r backup/* run
+            folder = plant(hidden | backup, tmp_path / f"{number}-{len(starts)}")
+            with contextlib.suppress(FileExistsError):
+                tt.export(numbered(30), folder, format=format)
+            assert observed(folder) == rows_of(*starts or [30])
+    copied_over = plant(states[-1] | backups[50, 60], tmp_path / "over")
+    with pytest.raises(FileExistsError):
+        tt.export(numbered(30), copied_over, format=format)
+    assert observed(copied_over) == rows_of(50, 60)
+
+
+def test_a_dead_claim_that_another_is_looking_at_is_still_tidied_first(tmp_path):
+    with tt.TFRecordWriter(tmp_path / "run"):
+        killed = shutil.copytree(tmp_path / "run", tmp_path / "killed")
+    answers = iter([False, True])  # Dead as a rival, and then seemingly live to the recovery.
+    with (
+        mock.patch.object(claims.OtherClaim, "is_live", lambda _: next(answers, False)),
+        tt.TFRecordWriter(killed),
+    ):
+        assert len(claims.claims_in(str(killed))) == 1
+
+
+def test_a_writer_notices_that_its_folder_was_emptied(tmp_path):
+    writer = tt.TFRecordWriter(tmp_path)
+    writer.add_episode(rows(10))
+    writer.flush()
+    subprocess.run("rm -r *", shell=True, cwd=tmp_path, check=True)
+    writer.add_episode(rows(20))
+    with pytest.raises(FileNotFoundError, match="manifest.json was deleted"):
+        writer.close()
+    writer.close()
+    assert observed(tmp_path) == rows_of(20)
+
+
+def test_replacing_a_dataset_with_itself_loses_nothing(tmp_path):
+    tt.export(numbered(10), tmp_path)
+    files = tt.Files(tmp_path)
+    with tt.TFRecordWriter(tmp_path) as writer:
+        writer.add_episode(rows(20))
+    tt.export(files, tmp_path, format="rlds", overwrite=True)
+    assert observed(tmp_path) == rows_of(10, 20)
+    info = json.loads((tmp_path / "dataset_info.json").read_text())
+    info["splits"].append({"name": "val"})
+    (tmp_path / "dataset_info.json").write_text(json.dumps(info))
+    with pytest.raises(FileExistsError, match="splits.*val"):
+        tt.export(tmp_path, tmp_path, overwrite=True)
+
+
+def test_shards_that_a_link_shares_with_another_run_are_kept(tmp_path):
+    tt.export(numbered(10), tmp_path / "big")
+    plant({"manifest.json": (tmp_path / "big/manifest.json").read_bytes()}, tmp_path / "view")
+    (tmp_path / "view/agent").symlink_to("../big/agent")
+    with pytest.raises(FileExistsError, match="link"):
+        tt.export(numbered(20), tmp_path / "view", overwrite=True)
+    assert observed(tmp_path / "big") == rows_of(10)
+
+
+@pytest.mark.parametrize("failing", ["replace", "remove"])  # Before the commit, and after it.
+def test_an_episode_larger_than_the_queue_is_written_whole_or_not_at_all(tmp_path, failing):
+    large, failures = {"observation": np.arange(70_000)}, []
+
+    def fail_once(name, path, perform, *_):
+        if name == failing and not failures:
+            failures.append(path)
+            raise OSError("injected")
+        return perform()
+
+    with tt.TFRecordWriter(tmp_path) as writer:
+        try:
+            with intercepted(tmp_path, fail_once):
+                writer.add_episode(large)
+        except OSError:
             writer.add_episode(large)
-        writer.add_episode(large)
-    assert "write" in writes
-    assert tt.load(tmp_path).gather_all()["observation"].numpy().tolist() == [[*range(-1, 70_000)]]
+    assert failures
+    assert tt.load(tmp_path).gather_all()["observation"].numpy().tolist() == [[*range(70_000)]]
 
 
 def traffic(folder, work):
@@ -358,5 +442,5 @@ def test_a_remote_flush_costs_no_more_as_the_run_grows(tmp_path, monkeypatch):
             assert {times for path, times in opened.items() if ".tfrecord" in path} == {1}
             costs.append(moved)
     assert costs[2] < 1.05 * costs[1]
-    assert json.loads(filesystem.read(f"{folder}/manifest.json"))["pages"] > 10
+    assert len(filesystem.matching(f"{folder}/page-*")) > 10
     assert whole(folder, tt.Episodes())[0].observation.ravel().tolist() == [*range(120)]

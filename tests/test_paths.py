@@ -45,6 +45,18 @@ def test_what_two_paths_lead_to_is_read_once():
     assert observed(["runs", "runs/latest/agent", "runs/*/agent/*"]) == rows_of(10)
 
 
+def test_links_lead_where_the_system_says():
+    tt.export(numbered(10), "far/run")
+    Path("link").symlink_to("far/run")
+    assert observed("link/../run") == rows_of(10)
+    numbered(10).save("far/replay.zip")
+    Path("far/replay.zip").chmod(0o600)
+    Path("latest.zip").symlink_to("far/replay.zip")
+    numbered(20, 30).save("latest.zip")
+    (buffer := numbered()).restore("far/replay.zip")
+    assert (len(buffer), Path("far/replay.zip").stat().st_mode & 0o777) == (6, 0o600)
+
+
 def test_the_home_folder_and_urls_never_become_local_names(home, tmp_path):
     for place in ("~", f"file://{home}/f", f"ram://{tmp_path}"):
         numbered(10).save(f"{place}/replay.zip")

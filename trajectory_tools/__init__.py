@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from trajectory_tools.checks import Problem, check
     from trajectory_tools.compat import PolicyStep, TimeStep, Trajectory, Transition
     from trajectory_tools.constructors import from_transitions
+    from trajectory_tools.exporting import export
     from trajectory_tools.files.source import Files
     from trajectory_tools.files.writer import TFRecordWriter
     from trajectory_tools.joint import JointInfo
     from trajectory_tools.reader import Info
-    from trajectory_tools.sources import export, load
+    from trajectory_tools.sources import load
     from trajectory_tools.store.priorities import Prioritized
     from trajectory_tools.views import Episodes, Rollouts, Steps, Transitions, Windows
 else:
@@ -32,12 +33,13 @@ else:
             "datasets": ["datasets"],
             "compat": ["PolicyStep", "TimeStep", "Trajectory", "Transition"],
             "constructors": ["from_transitions"],
+            "exporting": ["export"],
             "files.source": ["Files"],
             "files.writer": ["TFRecordWriter"],
             "joint": ["JointInfo"],
             "plots": ["plots"],
             "reader": ["Info"],
-            "sources": ["export", "load"],
+            "sources": ["load"],
             "store.priorities": ["Prioritized"],
             "testing": ["testing"],
             "views": ["Episodes", "Rollouts", "Steps", "Transitions", "Windows"],

@@ -1,4 +1,4 @@
-"""Buffers and files as one kind of thing: loading, exporting and reading rows in order."""
+"""Buffers and files as one kind of thing: loading, and reading rows in order."""
 
 import inspect
 import os
@@ -9,21 +9,16 @@ import numpy as np
 
 from trajectory_tools.agent_buffers import AgentBuffers
 from trajectory_tools.buffer import ReplayBuffer
-from trajectory_tools.disk import paths
-from trajectory_tools.files import episode_export, formats, records
-from trajectory_tools.files.draft import SHARD_BYTES, Draft
-from trajectory_tools.files.occupants import IfExists
+from trajectory_tools.files import records
 from trajectory_tools.files.series import Chain, Series
-from trajectory_tools.files.shard_set import ShardSet
 from trajectory_tools.files.source import Files, Location
-from trajectory_tools.rows import BREAK, JOINT
+from trajectory_tools.rows import BREAK
 from trajectory_tools.saveable import Saveable
 from trajectory_tools.specs import Array
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import Store
 
 Source = ReplayBuffer | Mapping[Any, ReplayBuffer] | Files | Location
-_NOTHING = "there is nothing to export: the source is empty. Collect first."
 
 
 def resolve(source: Source, **options: Any) -> Files | dict[Hashable, Store]:
@@ -141,56 +136,3 @@ def load_all(
         if store.known_ring().oldest or (series.rows and not len(store)):
             store.refuse("the files have changed since they were opened. Open them again.")
     return buffers
-
-
-def export(
-    source: Source,
-    directory: str | os.PathLike[str],
-    *,
-    format: str = "tfrecord",
-    overwrite: bool = False,
-    shard_bytes: int = SHARD_BYTES,
-    compression: str | None = None,
-) -> None:
-    """Writes a source as TFRecord shards with a folder for each agent, or as "rlds" or "minari".
-
-    The result appears whole or not at all. A folder that holds a dataset is refused, unless
-    `overwrite`, which removes that dataset's files and no others.
-    """
-    if format not in formats.FORMATS:
-        raise ValueError(f"format must be one of {list(formats.FORMATS)}, found {format!r}")
-    found = resolve(source)
-    series = as_series(found)
-    agents = {agent: own for agent, own in series.items() if agent is not JOINT}
-    if not any(own.rows for own in agents.values()):
-        raise ValueError(_NOTHING)
-    if_exists: IfExists = "replace" if overwrite else "refuse"
-    if format != formats.TFRECORD:
-        folder = paths.resolve_local(directory, f"an export to {format}")
-        episode_export.write(agents, folder, format, if_exists)
-        return
-    shards = ShardSet(
-        directory,
-        if_exists=if_exists,
-        alone=True,
-        shard_bytes=shard_bytes,
-        compression=compression,
-        metadata=found.metadata if isinstance(found, Files) else None,
-    )
-
-    def write(draft: Draft) -> None:
-        for agent, own in series.items():
-            shards.declare(agent, own.layout)
-            if not own.rows:
-                draft.write_empty(agent)
-            for lane, chain in enumerate(own.chains(whole_streams=True)):
-                for block in chain:
-                    block.marks["lane"] = lane
-                    draft.write(agent, block)
-
-    try:
-        shards.open()
-        if not shards.transact(write):
-            raise ValueError(_NOTHING)
-    finally:
-        shards.close()

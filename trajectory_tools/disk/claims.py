@@ -15,7 +15,6 @@ import re
 import secrets
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 
@@ -27,8 +26,8 @@ from trajectory_tools.disk import filesystem, paths
 EXPIRY_SECONDS = 60.0
 
 _PREFIX = ".trajectory-tools-"
-_NAME = re.compile(rf"{re.escape(_PREFIX)}(?P<process>\w+)-\w+-(?P<purpose>[\w-]+)")
-_LOCK, _OWNER = "lock", "owner"
+_NAME = re.compile(rf"{re.escape(_PREFIX)}\w+-\w+-[\w-]+")  # Process, number, purpose.
+_LOCK, _OWNER, _REVOKED = "lock", "owner", "revoked"
 _ATTEMPTS = 10
 _IMPORT = secrets.token_hex(6)
 _held: weakref.WeakValueDictionary[str, "Claim"] = weakref.WeakValueDictionary()
@@ -79,7 +78,8 @@ class Claim:
             os.stat(lock.lock_file)  # Raises if we have locked a file that was just removed.
 
     def is_held(self) -> bool:
-        return filesystem.exists(paths.join(self.path, _OWNER))
+        marks = filesystem.names(self.path) if self.path else []
+        return _OWNER in marks and _REVOKED not in marks
 
     def check(self) -> None:
         """Call it before each change that others can see."""
@@ -90,45 +90,51 @@ class Claim:
             )
 
     def mark(self, name: str, contents: bytes = b"") -> None:
-        """Tells other writers something, in one step."""
-        partial = paths.join(self.path, "mark")
-        filesystem.write(partial, contents)
-        filesystem.rename(partial, paths.join(self.path, name))
+        """Tells others something. They may read the contents half written."""
+        filesystem.write(paths.join(self.path, name), contents)
 
     def unmark(self, name: str) -> None:
         filesystem.remove(paths.join(self.path, name))
 
     def others(self) -> list["OtherClaim"]:
-        found = []
-        for name in filesystem.names(self.folder):
-            match = _NAME.fullmatch(name)
-            if match and name != paths.name(self.path):
-                path = paths.join(self.folder, name)
-                found.append(OtherClaim(path, match["purpose"], match["process"]))
-        return found
+        return [OtherClaim(path, self.path) for path in claims_in(self.folder) if path != self.path]
 
     def abandon(self) -> None:
         """Ends the claim and leaves its folder, as a kill would, for the next writer to tidy."""
         _held.pop(self._key, None)
+        self.path = ""
         self._resources.close()
 
     def release(self) -> None:
         """What cannot be removed now is removed by the next writer."""
-        if not self.path:
+        path = self.path
+        if not path:
             return
         with contextlib.suppress(OSError):
             try:
-                _empty(self.path)
+                _empty(path)
             finally:
                 self.abandon()
-            filesystem.remove_if_empty(self.path)
+            filesystem.remove_if_empty(path)
+
+
+def claims_in(folder: str) -> list[str]:
+    return [paths.join(folder, name) for name in filesystem.names(folder) if _NAME.fullmatch(name)]
 
 
 @dataclasses.dataclass(frozen=True)
 class OtherClaim:
     path: str
-    purpose: str
-    process: str
+    observer: str  # The path of the claim that is looking at it.
+
+    @property
+    def purpose(self) -> str:
+        return paths.name(self.path).removeprefix(_PREFIX).split("-", 2)[2]
+
+    def revoke(self) -> None:
+        """Makes sure that a claim that seemed dead stays so: a remote one may only have stalled."""
+        if paths.is_url(self.path) and _OWNER in self.marks():
+            filesystem.write(paths.join(self.path, _REVOKED), b"")
 
     def marks(self) -> list[str]:
         with contextlib.suppress(PermissionError):
@@ -145,13 +151,16 @@ class OtherClaim:
             if not is_dead:
                 return
             if not (is_empty and paths.is_url(self.path)):
+                self.revoke()
                 _empty(self.path)
         filesystem.remove_if_empty(self.path)
 
     @contextlib.contextmanager
     def _seized(self) -> Iterator[bool]:
         """Yields whether it is dead. If it is local and dead, it stays so meanwhile."""
-        if self.process == _process():  # On NFS, a process can take its own locks again.
+        if paths.name(self.path).startswith(
+            f"{_PREFIX}{_process()}-"
+        ):  # On NFS, a process can take its own locks again.
             yield paths.canonical(self.path) not in _held
         elif paths.is_url(self.path):
             yield self._has_expired()
@@ -166,14 +175,16 @@ class OtherClaim:
 
     def _has_expired(self) -> bool:
         owner = paths.join(self.path, _OWNER)
+        # By the storage's clock, which ours need not agree with.
+        now = filesystem.stamp(paths.join(self.observer, _OWNER)).modified
         try:
             host, _, pid = filesystem.read(owner).decode(errors="replace").partition(" ")
-            age = time.time() - filesystem.stamp(owner).modified
+            age = now - filesystem.stamp(owner).modified
         except FileNotFoundError:
             return True
         if host == socket.gethostname() and pid.isdigit() and not psutil.pid_exists(int(pid)):
             return True
-        return age > EXPIRY_SECONDS
+        return age > EXPIRY_SECONDS or _REVOKED in self.marks()
 
 
 def _renew(claim: str) -> None:
@@ -189,6 +200,6 @@ def _keep_renewing(claim: str, released: threading.Event) -> None:
 
 def _empty(claim: str) -> None:
     """The owner and the lock go last, so that what an interruption leaves is still a claim."""
-    contents = [name for name in filesystem.names(claim) if name not in (_OWNER, _LOCK)]
-    for name in [*contents, _OWNER, _LOCK]:
+    last = (_OWNER, _REVOKED, _LOCK)
+    for name in [*(name for name in filesystem.names(claim) if name not in last), *last]:
         filesystem.remove_tree(paths.join(claim, name))

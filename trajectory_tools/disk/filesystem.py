@@ -1,10 +1,12 @@
 """Operations on resolved paths: URLs go to `tf.io.gfile`, and every failure is an `OSError`."""
 
 import contextlib
+import errno
 import glob
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,14 +27,32 @@ def os_errors() -> Iterator[None]:
         raise OSError(error.message) from None
 
 
-@os_errors()
+# `os.path.exists`, `gfile.isdir` and their kin answer "no" when the storage fails. These raise.
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+@contextlib.contextmanager
+def _unless_absent() -> Iterator[None]:
+    try:
+        with os_errors():
+            yield
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError) and error.errno not in _ABSENT:
+            raise
+
+
 def exists(path: str) -> bool:
-    return bool(tf.io.gfile.exists(path)) if paths.is_url(path) else os.path.lexists(path)
+    with _unless_absent():
+        return bool(tf.io.gfile.exists(path) if paths.is_url(path) else os.lstat(path))
+    return False
 
 
-@os_errors()
 def is_folder(path: str) -> bool:
-    return bool(tf.io.gfile.isdir(path)) if paths.is_url(path) else os.path.isdir(path)
+    with _unless_absent():
+        if paths.is_url(path):
+            return bool(tf.io.gfile.isdir(path) or tf.io.gfile.stat(path).is_directory)
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    return False
 
 
 class Stamp(NamedTuple):
@@ -55,12 +75,14 @@ def size(path: str) -> int:
 
 def names(folder: str) -> list[str]:
     """What a folder holds, in order. Nothing, if it is not there."""
-    try:
-        with os_errors():
-            found = tf.io.gfile.listdir(folder) if paths.is_url(folder) else os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
+    if paths.is_url(folder) and not is_folder(folder):
         return []
-    return sorted(name.rstrip("/") for name in found)
+    with _unless_absent():
+        found = tf.io.gfile.listdir(folder) if paths.is_url(folder) else os.listdir(folder)
+        return sorted(name.rstrip("/") for name in found)
+    if paths.is_url(folder) and is_folder(folder):
+        raise OSError(f"{folder} could not be listed")
+    return []
 
 
 def files_below(folder: str) -> list[str]:
@@ -104,8 +126,9 @@ def opened(path: str, mode: str) -> Iterator[Any]:
 
 
 def read(path: str) -> bytes:
+    """To the end. Asked for everything, gfile stops at a size that it may have cached."""
     with opened(path, "rb") as file:
-        return bytes(file.read())
+        return b"".join(iter(lambda: file.read(1 << 20), b""))
 
 
 def write(path: str, contents: bytes) -> None:
@@ -147,6 +170,7 @@ def duplicate(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+        sync(target)
 
 
 def remove(path: str) -> None:

@@ -24,7 +24,11 @@ def resolve(path: PathLike) -> str:
             f"{text} is a URL that has lost a slash, as pathlib.Path makes it. Pass the URL as a "
             "string, with its ://."
         )
-    return pathlib.Path(os.path.abspath(os.path.expanduser(text))).as_posix()
+    parts = pathlib.Path(os.path.expanduser(text)).absolute().parts
+    if ".." in parts:  # After a link, it means the parent of the link's target.
+        last = len(parts) - parts[::-1].index("..")
+        parts = (os.path.realpath(pathlib.Path(*parts[:last])), *parts[last:])
+    return pathlib.Path(*parts).as_posix()
 
 
 def resolve_local(path: PathLike, what: str) -> str:

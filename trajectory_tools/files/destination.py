@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from trajectory_tools.disk import claims, commit, filesystem, paths
 from trajectory_tools.disk.claims import Claim, OtherClaim
-from trajectory_tools.files import manifest, occupants
+from trajectory_tools.files import manifest, occupants, runs
 from trajectory_tools.files.occupants import IfExists
 from trajectory_tools.files.runs import Run
 
@@ -17,7 +17,7 @@ _WRITER = "writer-"  # A claim's purpose is this, and then the writer's name.
 # The marks of a claim.
 _ALONE = "alone"  # No other writer may start.
 _RECOVERING = "recovering"  # It is tidying up after dead writers.
-_WRITING = "writing"  # It may have uncommitted shards. Holds the unlisted files that are not such.
+_WRITING = "writing"  # Its shards may have uncommitted ends.
 
 _ATTEMPTS = 6
 _PAUSE_SECONDS = 0.05
@@ -30,7 +30,7 @@ class Destination:
         self.folder, self._writer = folder, writer
         self.claim = Claim(folder, _WRITER + writer)
         self.replaced: list[str] = []  # The files that the first commit removes.
-        self.has_taken_over = False  # From a writer that seemed to be dead.
+        self._doubts = 0  # Marks that list files in doubt.
         self._is_new = self._is_claimed = self._is_alone = False
 
     @property
@@ -43,32 +43,32 @@ class Destination:
             raise FileExistsError(f"{self.folder} is a file. Name a folder.")
         self._is_new = not filesystem.exists(self.folder)
         self._take_claim(alone)
-        self._recover()
         self._is_claimed, self._is_alone = True, alone
         run = Run(self.folder)
         self.replaced = occupants.to_replace(run, format, has_parts, if_exists)
         if self.replaced and not alone:
             self.close()
             return self.open(format, has_parts, if_exists, alone=True)
-        self._own = {*self.replaced, manifest.file_name(self._writer)}
         filesystem.make_folders(self.stage)
         return run
 
     def _take_claim(self, alone: bool) -> None:
+        def conflicts(other: OtherClaim) -> bool:
+            is_namesake = other.purpose.casefold() == self.claim.purpose.casefold()
+            return alone or is_namesake or _ALONE in other.marks()
+
         for attempt in range(_ATTEMPTS):  # Two that start together both step back, then one wins.
-            time.sleep(random.SystemRandom().uniform(0, _PAUSE_SECONDS) if attempt else 0)
+            if attempt:
+                _pause(_PAUSE_SECONDS)
             self.claim.acquire()
             if alone:
                 self.claim.mark(_ALONE)
-            rival = self._live_writer(
-                lambda other: (
-                    alone
-                    or other.purpose.casefold() == self.claim.purpose.casefold()
-                    or _ALONE in other.marks()
-                )
-            )
-            if rival is None:
-                return
+            if self._live_writer(conflicts) is None:
+                self._recover()
+                # While another writer looks at a dead claim it seems live, and so was passed over.
+                writing = [other for other in self.claim.others() if _WRITING in other.marks()]
+                if not any(map(conflicts, writing)) and commit.pending(self.folder) is None:
+                    return
             self.claim.release()
         fix = "Close it first"
         if not alone:
@@ -88,18 +88,24 @@ class Destination:
 
     def _recover(self) -> None:
         """One writer at a time does this, and none writes before it has been done."""
-        if not self._dead() and commit.pending(self.folder) is None:
+        if not self._dead() and not filesystem.exists(paths.join(self.folder, commit.RECORD)):
             return
         self.claim.mark(_RECOVERING)
         while self._live_writer(lambda other: _RECOVERING in other.marks()):
             self.claim.unmark(_RECOVERING)
-            time.sleep(random.SystemRandom().uniform(0, 10 * _PAUSE_SECONDS))
+            _pause(10 * _PAUSE_SECONDS)
             self.claim.mark(_RECOVERING)
+        dead = self._dead()
+        for other in dead:
+            other.revoke()
         commit.finish(self.folder)
-        for other in self._dead():
+        for other in dead:
             if _WRITING in other.marks():
-                _tidy(other.path, other.purpose.removeprefix(_WRITER), is_over=True)
-                self.has_taken_over = True
+                run, writer = Run(self.folder), other.purpose.removeprefix(_WRITER)
+                run.undo(writer, other.path)
+                run.remove_if_empty(writer)
+                # Or it would be undone again, perhaps under a new writer of that name.
+                filesystem.remove(paths.join(other.path, _WRITING))
             other.remove_if_dead()
         self.claim.unmark(_RECOVERING)
 
@@ -119,9 +125,18 @@ class Destination:
                 self.claim.unmark(own)
             raise
 
-    def begin_shards(self, spared: Sequence[str]) -> None:
-        """From now on, unlisted shards with this writer's name are its leftovers, but for these."""
-        self.claim.mark(_WRITING, json.dumps(spared).encode())
+    def begin_shards(self) -> None:
+        self.claim.mark(_WRITING)
+
+    def doubt(self, files: Sequence[str]) -> None:
+        """Call it before these files are created or dropped, so that a failure can be undone."""
+        self._doubts += 1
+        self.claim.mark(f"{runs.IN_DOUBT}{self._doubts}", json.dumps(files).encode())
+
+    def end_doubts(self) -> None:
+        while self._doubts:
+            self.claim.unmark(f"{runs.IN_DOUBT}{self._doubts}")
+            self._doubts -= 1
 
     def put(self, name: str, contents: bytes) -> None:
         """Commits one file, and replaces nothing else."""
@@ -130,15 +145,16 @@ class Destination:
 
     def publish(self, files: Sequence[str], alongside: Sequence[str] = ()) -> None:
         """Commits staged files. `alongside` are those that they list, already in their places."""
-        for name in files if self.replaced or len(files) > 1 else ():
-            self._refuse_users_file(name)
+        if self.replaced or len(files) > 1:
+            for name in set(files) - {*self.replaced, manifest.file_name(self._writer)}:
+                self._refuse_users_file(name)
         for name in alongside if self.replaced else ():
             filesystem.sync(paths.join(self.folder, name))
         commit.publish(self.claim, files, self.replaced)
 
     def _refuse_users_file(self, name: str) -> None:
         path = paths.join(self.folder, name)
-        if name not in self._own and filesystem.exists(path):
+        if filesystem.exists(path):
             raise FileExistsError(
                 f"{path} is in the way, and is not part of a dataset there. Move it, or choose a "
                 "new folder."
@@ -161,7 +177,8 @@ class Destination:
             return
         commit.finish(self.folder)
         if filesystem.exists(paths.join(self.claim.path, _WRITING)):
-            _tidy(self.claim.path, self._writer, is_over=False)
+            Run(self.folder).undo(self._writer, self.claim.path)
+        self.end_doubts()
         self._clear_stage()
 
     def _clear_stage(self) -> None:
@@ -170,9 +187,8 @@ class Destination:
 
     def close(self, is_clean: bool = False) -> None:
         """Never raises an OSError: what cannot be tidied now is left for the next writer."""
-        is_claimed, self._is_claimed = self._is_claimed, False
         try:
-            if is_claimed and not is_clean and self.claim.is_held():
+            if self._is_claimed and not is_clean and self.claim.is_held():
                 self.tidy()
                 Run(self.folder).remove_if_empty(self._writer)
             self.claim.release()
@@ -180,15 +196,13 @@ class Destination:
             return
         finally:
             self.claim.abandon()
+            self._is_claimed = False
         if self._is_new:
             filesystem.remove_if_empty(self.folder)
 
 
-def _tidy(claim: str, writer: str, is_over: bool) -> None:
-    run = Run(paths.parent(claim))
-    run.tidy(writer, json.loads(filesystem.read(paths.join(claim, _WRITING))))
-    if is_over:
-        run.remove_if_empty(writer)
+def _pause(most_seconds: float) -> None:
+    time.sleep(random.SystemRandom().uniform(0, most_seconds))  # Leaves a user's seed alone.
 
 
 @contextlib.contextmanager

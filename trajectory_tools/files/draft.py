@@ -17,6 +17,7 @@ import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.files import encoder, manifest, records, runs, sidecar
+from trajectory_tools.files.destination import Destination
 from trajectory_tools.files.manifest import Entry, Manifest
 from trajectory_tools.rows import JOINT, STARTS, Block
 from trajectory_tools.specs import Array, Layout
@@ -59,13 +60,18 @@ class State(NamedTuple):
 
 class Draft:
     def __init__(
-        self, options: Options, stage: str, agents: Mapping[Hashable, Declared], before: State
+        self,
+        options: Options,
+        destination: Destination,
+        agents: Mapping[Hashable, Declared],
+        before: State,
     ) -> None:
-        self._options, self._stage, self._agents, self._before = options, stage, agents, before
+        self._options, self._destination = options, destination
+        self._agents, self._before = agents, before
         self._is_remote = paths.is_url(options.folder)
         # Entries on pages are finished. The others are in the order of their last writes.
-        self._pages = before.manifest.pages if options.keep_bytes is None else 0
-        unpaged = before.manifest.shards[self._pages * manifest.PAGE_ENTRIES :]
+        self._pages = before.manifest.pages if options.keep_bytes is None else ()
+        unpaged = before.manifest.shards[len(self._pages) * manifest.PAGE_ENTRIES :]
         self._shards = {entry.path: entry for entry in unpaged}
         self._streams = {key: dataclasses.replace(own) for key, own in before.streams.items()}
         self._numbered = before.manifest.streams
@@ -159,17 +165,19 @@ class Draft:
     def _new_shard(self, agent: Hashable, stream: Stream, starts_episode: bool) -> Entry:
         options, declared = self._options, self._agents[agent]
         while True:  # A file that no manifest lists may have the name.
-            name = runs.shard_name(
-                agent, options.writer, stream.number, stream.parts, options.is_gzip
-            )
+            numbers = f"{stream.number:05}-{stream.parts:05}"
+            if self._is_remote:  # An upload that failed or stalled may yet arrive, under its name.
+                numbers += f".{secrets.token_hex(4)}"
+            name = runs.shard_name(agent, options.writer, numbers, options.is_gzip)
             stream.parts += 1
             home = paths.join(options.folder, name)
             if not filesystem.exists(home) and not filesystem.exists(home + sidecar.SUFFIX):
                 break
         if self._is_remote:
+            self._destination.doubt([name + sidecar.SUFFIX, name])
             filesystem.make_folders(paths.parent(home))
         else:
-            home = self._homes[name] = paths.join(self._stage, str(len(self._homes)))
+            home = self._homes[name] = paths.join(self._destination.stage, str(len(self._homes)))
         self.created += [name + sidecar.SUFFIX, name]
         filesystem.write(home + sidecar.SUFFIX, declared.sidecar)
         self._open(name, "wb")
@@ -179,37 +187,38 @@ class Draft:
         self._shards[name] = entry
         return entry
 
-    def seal(self, may_page: bool) -> State:
+    def seal(self) -> State:
         """Puts the new shards and pages in their places, which leaves only the manifest."""
         self.close_file()
+        folder, new_pages = self._options.folder, []
+        if self._options.keep_bytes is not None:
+            self._drop_oldest(self._options.keep_bytes)
+        else:  # The newest entries stay, for their streams to extend.
+            finished = len(self._shards) - 2 * len(self._streams)
+            new_pages = [manifest.new_page_name() for _ in range(finished // manifest.PAGE_ENTRIES)]
+        staged = [name + suffix for name in self._homes for suffix in (sidecar.SUFFIX, "")]
+        if staged or new_pages or self.obsolete:
+            self._destination.doubt([*staged, *new_pages, *self.obsolete])
         for name, home in self._homes.items():
-            target = paths.join(self._options.folder, name)
+            target = paths.join(folder, name)
             filesystem.make_folders(paths.parent(target))
             for suffix in (sidecar.SUFFIX, ""):
                 shutil.move(home + suffix, target + suffix)  # The folder may link to another disk.
-        if self._options.keep_bytes is not None:
-            self._drop_oldest(self._options.keep_bytes)
-        paged = self._before.manifest.shards[: self._pages * manifest.PAGE_ENTRIES]
+        paged = self._before.manifest.shards[: len(self._pages) * manifest.PAGE_ENTRIES]
         sealed = dataclasses.replace(
-            self._before.manifest, shards=(*paged, *self._shards.values()), streams=self._numbered
+            self._before.manifest,
+            shards=(*paged, *self._shards.values()),
+            streams=self._numbered,
+            pages=(*self._pages, *new_pages),
+            commit=secrets.token_hex(8),
         )
-        pages = self._pages
-        if may_page and self._options.keep_bytes is None:
-            # The newest entries stay, for their streams to extend.
-            finished = max(len(self._shards) - 2 * len(self._streams), 0)
-            pages += finished // manifest.PAGE_ENTRIES
-        for number in range(self._pages, pages):
-            page = paths.join(
-                self._options.folder, manifest.page_name(self._options.writer, number)
-            )
-            filesystem.write(page, manifest.page_contents(sealed, self._options.writer, number))
-            filesystem.sync(page)
-        sealed = dataclasses.replace(sealed, pages=pages, commit=secrets.token_hex(8))
+        for number, name in enumerate(new_pages, len(self._pages)):
+            filesystem.write(paths.join(folder, name), manifest.page_contents(sealed, number))
+            filesystem.sync(paths.join(folder, name))
         return State(sealed, self._streams, self.progress)
 
     def _drop_oldest(self, keep_bytes: int) -> None:
-        for number in range(self._before.manifest.pages):
-            self.obsolete.append(manifest.page_name(self._options.writer, number))
+        self.obsolete += self._before.manifest.pages
         excess = sum(entry.bytes for entry in self._shards.values()) - keep_bytes
         for entry in list(self._shards.values())[:-1]:
             if excess <= 0:

@@ -11,9 +11,8 @@ import numpy as np
 from trajectory_tools.compat import Trajectory
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.files import formats, names, sidecar
-from trajectory_tools.files.destination import Destination, reported
+from trajectory_tools.files.destination import Destination
 from trajectory_tools.files.episodes import NOTES_VERSION, STEP_TYPE, Episode, stops
-from trajectory_tools.files.occupants import IfExists
 from trajectory_tools.files.series import Chain, Series
 from trajectory_tools.rows import ACTS, BREAK, ENDS, FIRST, LAST, STARTS, Block, label
 from trajectory_tools.specs import Layout, Path, path_name
@@ -21,27 +20,20 @@ from trajectory_tools.specs import Layout, Path, path_name
 _GROUPS, _GROUP_BYTES = 16, 64 << 20
 
 
-def write(series: Mapping[Hashable, Series], folder: str, format: str, if_exists: IfExists) -> None:
+def write(series: Mapping[Hashable, Series], destination: Destination, format: str) -> None:
     """A lone agent gets the folder itself, and several a subfolder each."""
-    module, has_parts = formats.module(format), len(series) > 1
-    destination = Destination(folder)
-    try:
-        with reported(folder):
-            destination.open(format, has_parts, if_exists, alone=True)
-            for agent, own in series.items():
-                if not own.rows:
-                    message = f"{label(agent)}it has no rows, so it gets no dataset"
-                    warnings.warn(message, stacklevel=3)
-                    continue
-                name, staged = paths.name(folder), destination.stage
-                if has_parts:
-                    name = names.folder(agent)
-                    staged = paths.join(staged, name)
-                    filesystem.make_folders(staged)
-                module.write(Export(agent, own, staged, name, has_parts))
-            destination.publish(filesystem.files_below(destination.stage))
-    finally:
-        destination.close()
+    has_parts = len(series) > 1
+    for agent, own in series.items():
+        if not own.rows:
+            warnings.warn(f"{label(agent)}it has no rows, so it gets no dataset", stacklevel=4)
+            continue
+        name, staged = paths.name(destination.folder), destination.stage
+        if has_parts:
+            name = names.folder(agent)
+            staged = paths.join(staged, name)
+            filesystem.make_folders(staged)
+        formats.module(format).write(Export(agent, own, staged, name, has_parts))
+    destination.publish(filesystem.files_below(destination.stage))
 
 
 class Export:

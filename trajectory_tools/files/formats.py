@@ -67,6 +67,13 @@ def files_of(folder: str, format: str) -> list[str]:
     return [name for name in filesystem.names(folder) if own.fullmatch(name)]
 
 
+def splits_of(folder: str) -> list[str]:
+    if format_of(folder) != RLDS:
+        return []
+    info = load_json(paths.join(folder, "dataset_info.json"))
+    return [split["name"] for split in info.get("splits", [])]
+
+
 def is_agents_part(folder: str, format: str) -> bool:
     """Whether we wrote this dataset as one agent's subfolder of an export."""
     try:

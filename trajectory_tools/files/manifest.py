@@ -1,11 +1,14 @@
 """The JSON file that says which shards a writer has made, and how much of each is complete.
 
 A flush writes it whole. So that this costs no more as a run grows, the entries of finished shards
-move to *pages*, which are written once.
+move to *pages*, which are written once. The manifest names the last page, and each page the one
+before it.
 """
 
 import dataclasses
 import json
+import re
+import secrets
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -38,7 +41,10 @@ class Manifest:
     streams: int = 0  # How many have been numbered.
     rolling: bool = False  # Whether the writer deletes old shards.
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-    pages: int = 0
+    pages: Sequence[str] = ()
+    former_writers: Sequence[
+        str
+    ] = ()  # Of a run that this one replaced, which left unlisted files.
     commit: str = ""  # Random, so that a writer can tell whether this is the one that it wrote.
 
 
@@ -52,38 +58,36 @@ def writer_of(name: str) -> str | None:
     return writer if name == file_name(writer) else None
 
 
-def page_name(writer: str, number: int) -> str:
-    return f"page{number:05}-{file_name(writer)}"
+def new_page_name() -> str:
+    return f"page-{secrets.token_hex(8)}.json"
 
 
-def read(folder: str, writer: str) -> Manifest | None:
-    """None if the file is another program's."""
-    path = paths.join(folder, file_name(writer))
+def read(path: str, folder: str) -> Manifest | None:
+    """None if the file is another program's. Its pages are in `folder`."""
     try:
         fields = _parse(filesystem.read(path))
         if fields is None:
             return None
-        entries = []
-        for number in range(fields.get("pages", 0)):
-            entries += _page(folder, writer, number)
-        fields["shards"] = tuple(_entry(entry) for entry in entries + fields["shards"])
+        pages: dict[str, list[Any]] = {}  # Newest first.
+        name = fields.pop("page_before", None)
+        while name is not None:
+            if name in pages or not re.fullmatch(r"page-\w+\.json", name):
+                raise ValueError(f"{name!r} cannot be its page")
+            page = _page(folder, name)
+            pages[name], name = page["shards"], page["page_before"]
+        entries = [entry for page in reversed(pages.values()) for entry in page]
+        fields["shards"] = tuple(map(_entry, entries + fields["shards"]))
+        fields["pages"] = tuple(reversed(pages))
         if len({entry.path for entry in fields["shards"]}) < len(fields["shards"]):
             raise ValueError("it lists a shard twice")
         return Manifest(**fields)
     except NotImplementedError as version:
         raise ValueError(
             f"{path} has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade trajectory-tools."
+            "Upgrade trajectory-tools"
         ) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(path, str(error)) from None
-
-
-def damaged(path: str, cause: str) -> ValueError:
-    return ValueError(
-        f"{path} is damaged: {cause}. Copy it again, or pass salvage=True to read the shards "
-        "without it."
-    )
+        raise ValueError(f"{path} is damaged: {error}") from None
 
 
 def _parse(text: bytes) -> dict[str, Any] | None:
@@ -103,8 +107,7 @@ def _parse(text: bytes) -> dict[str, Any] | None:
     return fields
 
 
-def _page(folder: str, writer: str, number: int) -> list[Any]:
-    name = page_name(writer, number)
+def _page(folder: str, name: str) -> dict[str, Any]:
     try:
         fields = _parse(filesystem.read(paths.join(folder, name)))
     except FileNotFoundError:
@@ -113,7 +116,7 @@ def _page(folder: str, writer: str, number: int) -> list[Any]:
         raise ValueError(f"in its page {name}, {error}") from None
     if fields is None or fields.get("page") != name:
         raise ValueError(f"{name} is not its page")
-    return list(fields["shards"])
+    return fields
 
 
 def _entry(fields: dict[str, Any]) -> Entry:
@@ -132,13 +135,15 @@ def checksum(value: Any) -> int:
 
 
 def contents(manifest: Manifest) -> bytes:
-    unpaged = manifest.shards[manifest.pages * PAGE_ENTRIES :]
-    return _signed(vars(manifest), unpaged)
+    fields = vars(manifest) | {"page_before": manifest.pages[-1] if manifest.pages else None}
+    del fields["pages"]
+    return _signed(fields, manifest.shards[len(manifest.pages) * PAGE_ENTRIES :])
 
 
-def page_contents(manifest: Manifest, writer: str, number: int) -> bytes:
+def page_contents(manifest: Manifest, number: int) -> bytes:
+    before = manifest.pages[number - 1] if number else None
     entries = manifest.shards[number * PAGE_ENTRIES : (number + 1) * PAGE_ENTRIES]
-    return _signed({"page": page_name(writer, number)}, entries)
+    return _signed({"page": manifest.pages[number], "page_before": before}, entries)
 
 
 def _signed(fields: dict[str, Any], entries: Sequence[Entry]) -> bytes:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.files import formats
-from trajectory_tools.files.runs import Run
+from trajectory_tools.files.runs import NO_WRITING, Run
 from trajectory_tools.files.search import Found, Search
 
 IfExists = Literal["refuse", "append", "replace"]
@@ -21,7 +21,7 @@ class Dataset(NamedTuple):
 
 def to_replace(run: Run, format: str, has_parts: bool, if_exists: IfExists) -> list[str]:
     """The files that a new dataset replaces. Raises if it would hide or destroy anything else."""
-    run.refuse_damage()
+    run.refuse_damage(NO_WRITING)
     folder, old = run.folder, _own_dataset(run)
     if paths.name(folder) == "data" and formats.format_of(paths.parent(folder)) == formats.MINARI:
         raise FileExistsError(f"{folder} is part of a Minari dataset. Choose a new folder.")
@@ -32,6 +32,9 @@ def to_replace(run: Run, format: str, has_parts: bool, if_exists: IfExists) -> l
     found = Search().below(folder) if is_same_kind else _everything_in(folder)
     own = {paths.join(folder, name) for name in (old.files if old else ())}
     for other in found:
+        is_stranger = run.is_stranger(other.path.removeprefix(f"{folder}/"))
+        if is_same_kind and is_stranger:
+            continue
         if not own.issuperset(_files_of(other)):
             raise FileExistsError(
                 f"{folder} holds other experience, such as {other.path}, which a dataset written "
@@ -45,6 +48,13 @@ def to_replace(run: Run, format: str, has_parts: bool, if_exists: IfExists) -> l
             f"{folder} already holds experience, as {old.format}. Choose a new folder, or pass "
             f"overwrite=True to replace that dataset{appending}."
         )
+    for name in run.agent_folders:
+        home = paths.parent(paths.canonical(paths.join(folder, name)))
+        if home != paths.canonical(folder) and Run(home).entries.keys() & run.entries.keys():
+            raise FileExistsError(
+                f"{folder}/{name} is a link to the shards of another run, {home}, which replacing "
+                "this one would delete. Choose a new folder."
+            )
     return old.files
 
 

@@ -1,33 +1,53 @@
 """A *run* is a folder that our writers fill. This module knows which files in it are whose."""
 
+import contextlib
+import functools
+import json
 import os
 import re
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 
-from trajectory_tools.disk import commit, filesystem, paths
+from trajectory_tools.disk import claims, commit, filesystem, paths
 from trajectory_tools.files import manifest, names, sidecar
 from trajectory_tools.files.manifest import Entry, Manifest
 from trajectory_tools.rows import JOINT
 
-_STEM = r"(?:(\w+)-)?\d{5,}-\d{5,}"
-_SHARD = re.compile(rf"(?:joint-{_STEM}\.steps|[\w-]+/{_STEM}\.tfrecord)(?:\.gz)?(?:\.spec)?")
-_PAGE = re.compile(r"page\d{5,}-manifest(?:-(\w+))?\.json")
+IN_DOUBT = "in-doubt-"
+"""Starts the marks of a claim that list the files that its writer is creating or dropping.
+
+Such a file is data if a manifest lists it, and is otherwise a *leftover*. No file is ever removed
+for its name alone.
+"""
+
+_STEM = r"(?:(\w+)-)?\d{5,7}-\d{5,7}(?:\.[0-9a-f]{8})?"
+_SHARD = re.compile(rf"(?:joint-{_STEM}\.steps|[\w-]+/{_STEM}\.tfrecord)(?:\.gz)?")
+_READINGS = 5
+NO_WRITING = "Nothing is written to such a folder. Choose a new one."
 
 
-def shard_name(agent: Hashable, writer: str, stream: int, part: int, is_gzip: bool) -> str:
-    stem = f"{stream:05}-{part:05}"
-    if writer:
-        stem = f"{writer}-{stem}"
+def shard_name(agent: Hashable, writer: str, numbers: str, is_gzip: bool) -> str:
+    stem = f"{writer}-{numbers}" if writer else numbers
     name = f"joint-{stem}.steps" if agent is JOINT else f"{names.folder(agent)}/{stem}.tfrecord"
     return f"{name}.gz" if is_gzip else name
 
 
 def writer_of(relative: str) -> str | None:
-    """The writer that gives this name to a shard, a sidecar or a page, if any does."""
-    match = _SHARD.fullmatch(relative) or _PAGE.fullmatch(relative)
+    """The writer that would give this name to a shard, if any would."""
+    match = _SHARD.fullmatch(relative)
     if match is None:
         return None
     return next(filter(None, match.groups()), "")
+
+
+def in_doubt(claim: str) -> set[str]:
+    """A mark that is half written counts for nothing: its files are only made after it."""
+    found = set()
+    with contextlib.suppress(PermissionError):
+        for mark in filesystem.names(claim):
+            if mark.startswith(IN_DOUBT):
+                with contextlib.suppress(FileNotFoundError, TypeError, ValueError):
+                    found |= set(json.loads(filesystem.read(paths.join(claim, mark))))
+    return {name for name in found if isinstance(name, str) and paths.stays_inside(name)}
 
 
 class Run:
@@ -36,39 +56,75 @@ class Run:
     def __init__(self, folder: str, but: str | None = None) -> None:
         """`but` is a writer whose manifest is not wanted."""
         self.folder = folder
+        for _ in range(_READINGS - 1):
+            with contextlib.suppress(FileNotFoundError):  # A commit has come in between.
+                self._read(but)
+                return
+        self._read(but)
+
+    def _read(self, but: str | None) -> None:
         self.manifests: dict[str, Manifest] = {}  # By writer.
         self.damage: dict[str, str] = {}  # What is wrong with the other manifests, by writer.
-        listing = filesystem.names(folder)
-        self.commit = commit.pending(folder) if commit.RECORD in listing else None
-        home = folder if self.commit is None else paths.join(folder, self.commit.stage)
-        for name in listing if self.commit is None else self.commit.placed:
+        self.listing, self.commit = filesystem.names(self.folder), None
+        if commit.RECORD in self.listing:
+            self.commit = commit.pending(self.folder)
+            if self.commit is None and self.listing != filesystem.names(self.folder):
+                raise FileNotFoundError(f"{self.folder} is being replaced. Open it again.")
+        home = self.folder if self.commit is None else paths.join(self.folder, self.commit.stage)
+        for name in self.listing if self.commit is None else self.commit.placed:
             writer = manifest.writer_of(name)
             if writer is not None and writer != but:
-                self._read(home, writer)
+                try:
+                    if found := manifest.read(paths.join(home, name), self.folder):
+                        self.manifests[writer] = found
+                except ValueError as error:
+                    self.damage[writer] = str(error)
         self.entries: dict[str, Entry] = {
             entry.path: entry for found in self.manifests.values() for entry in found.shards
         }
+        self.writers = set(self.manifests).union(
+            *(found.former_writers for found in self.manifests.values())
+        )
 
-    def _read(self, home: str, writer: str) -> None:
-        try:
-            found = manifest.read(home, writer)
-        except FileNotFoundError:
-            if home != self.folder:
-                raise
-            return  # A writer that closes without a row removes its manifest.
-        except ValueError as error:
-            self.damage[writer] = str(error)
-            return
-        if found is not None:
-            self.manifests[writer] = found
-
-    def refuse_damage(self) -> None:
+    def refuse_damage(self, fix: str) -> None:
         if self.damage:
-            raise ValueError(" ".join(self.damage.values()))
+            raise ValueError(f"{'. '.join(self.damage.values())}. {fix}")
 
     def is_rolling(self, relative: str) -> bool:
         found = self.manifests.get(writer_of(relative) or "")
         return found is not None and found.rolling
+
+    @functools.cached_property
+    def agent_folders(self) -> set[str]:
+        return {name.rpartition("/")[0] for name in self.entries} - {""}
+
+    @functools.cached_property
+    def unlisted(self) -> set[str]:
+        """The shards with our kind of name that no manifest lists, and that are not leftovers.
+
+        Their manifest is lost or damaged, or they were copied in.
+        """
+        found = set(self.listing)
+        for name in self.listing:
+            path = paths.join(self.folder, name)
+            if re.fullmatch(r"[\w-]+", name) and filesystem.is_folder(path):
+                with contextlib.suppress(PermissionError):  # Such as lost+found.
+                    found |= {f"{name}/{inner}" for inner in filesystem.names(path)}
+        found = {name for name in found - self.entries.keys() if writer_of(name) is not None}
+        if not found:
+            return found
+        # In this order, a shard that a live writer commits or drops meanwhile shows in one of them.
+        found -= set().union(*map(in_doubt, claims.claims_in(self.folder)))
+        now = Run(self.folder)
+        found -= now.entries.keys()
+        for each in (self, now):
+            found -= set(each.commit.removed if each.commit else ())
+        beginners = {writer for writer, own in now.manifests.items() if not own.shards}
+        return {
+            name
+            for name in found
+            if writer_of(name) not in beginners and filesystem.exists(paths.join(self.folder, name))
+        }
 
     def is_leftover(self, relative: str) -> bool:
         """Whether a file is no data: it was never committed, or a commit has replaced it."""
@@ -76,54 +132,28 @@ class Run:
             return False
         if self.commit is not None and relative in self.commit.removed:
             return True
-        return writer_of(relative) in self.manifests
+        is_run = bool(self.manifests or self.damage)
+        return is_run and writer_of(relative) is not None and relative not in self.unlisted
 
-    def named_files(self) -> dict[str, str]:
-        """The shards, sidecars and pages on disk, committed or not, each with its writer."""
-        found = []
-        for name in filesystem.names(self.folder):
-            path = paths.join(self.folder, name)
-            if writer_of(name) is not None:
-                found.append(name)
-            elif re.fullmatch(r"[\w-]+", name) and filesystem.is_folder(path):
-                try:
-                    found += [f"{name}/{inner}" for inner in filesystem.names(path)]
-                except PermissionError:  # Such as lost+found.
-                    continue
-        return {name: writer for name in found if (writer := writer_of(name)) is not None}
+    def is_stranger(self, relative: str) -> bool:
+        """Whether a shard is no part of this run, though it has the name of one."""
+        return relative not in self.entries and writer_of(relative) in self.writers
 
     def files(self) -> list[str]:
-        """What the manifests list, and what their writers left in the same folders."""
-        folders = {"", *(name.rpartition("/")[0] for name in self.entries)}
-        found = {manifest.file_name(writer) for writer in self.manifests}
-        for name in self.entries:
-            found |= {name, name + sidecar.SUFFIX}
-        for name, writer in self.named_files().items():
-            if writer in self.manifests and name.rpartition("/")[0] in folders:
-                found.add(name)
-        return sorted(found)
+        """The manifests, and all that they list."""
+        found = [manifest.file_name(writer) for writer in self.manifests]
+        found += [page for own in self.manifests.values() for page in own.pages]
+        return found + [name + suffix for name in self.entries for suffix in ("", sidecar.SUFFIX)]
 
-    def unlisted(self, writer: str) -> list[str]:
-        """The files with this writer's names that its manifest does not list."""
-        pages = range(self.manifests.get(writer, Manifest()).pages)
-        listed = {*self.entries, *(manifest.page_name(writer, number) for number in pages)}
-        return [
-            name
-            for name, owner in self.named_files().items()
-            if owner == writer and name.removesuffix(sidecar.SUFFIX) not in listed
-        ]
-
-    def tidy(self, writer: str, spared: Collection[str]) -> None:
-        """Undoes what a writer did not commit, which would trip up other programs' readers."""
-        self.refuse_damage()
-        if writer not in self.manifests:
-            return
-        for name in self.unlisted(writer):
-            if name not in spared:
-                filesystem.remove(paths.join(self.folder, name))
-                if "/" in name:
-                    filesystem.remove_if_empty(paths.parent(paths.join(self.folder, name)))
-        for entry in self.manifests[writer].shards:
+    def undo(self, writer: str, claim: str) -> None:
+        """Removes what a writer did not commit, which would trip up other programs' readers."""
+        self.refuse_damage(NO_WRITING)
+        for name in sorted(in_doubt(claim) - set(self.files())):
+            path = paths.join(self.folder, name)
+            filesystem.remove(path)
+            if "/" in name:
+                filesystem.remove_if_empty(paths.parent(path))
+        for entry in self.manifests.get(writer, Manifest()).shards:
             if entry.spec is not None:  # Its size is only trusted under a checksum.
                 trim(self.folder, entry)
 
@@ -136,5 +166,5 @@ class Run:
 def trim(folder: str, entry: Entry) -> None:
     """Cuts off a shard's uncommitted end. A remote shard is never appended to, so it has none."""
     path = paths.join(folder, entry.path)
-    if os.path.isfile(path) and os.path.getsize(path) > entry.bytes:
+    if not paths.is_url(path) and filesystem.exists(path) and filesystem.size(path) > entry.bytes:
         os.truncate(path, entry.bytes)

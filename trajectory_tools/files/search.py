@@ -61,25 +61,38 @@ class Search:
             yield from self.below(paths.join(above.folder, above.commit.stage, paths.name(folder)))
         elif format := formats.format_of(folder):
             yield Found(folder, format)
-        elif above and any(name.startswith(prefix) for name in above.entries):
+        elif above and paths.name(folder) in above.agent_folders:
             yield from self._shards(above, prefix)  # One agent's folder.
         else:
             yield from self.children(folder)
 
     def _shards(self, run: Run, prefix: str) -> Iterator[Found]:
-        """Those that a run lists, and those whose writer's manifest has been lost."""
-        unlisted = {
+        """Those that a run lists, those that have lost their manifest, and strangers among them."""
+        unlisted = [
             name
-            for name, writer in run.named_files().items()
-            if writer not in run.manifests and not name.endswith((sidecar.SUFFIX, ".json"))
+            for name in run.unlisted
+            if not run.is_stranger(name) or name.rpartition("/")[0] in run.agent_folders
+        ]
+        inside = [name for name in [*run.entries, *unlisted] if name.startswith(prefix)]
+        for name in natsort.natsorted(inside):
+            yield Found(paths.join(run.folder, name), formats.TFRECORD)
+
+    def strangers(self, shards: list[str]) -> set[str]:
+        """Those that lie in a run that is also being read, whose manifests do not list them."""
+        places = {shard: place for shard in shards if (place := self.place(shard))}
+        read = {run.folder for run, name in places.values() if name in run.entries}
+        return {
+            shard
+            for shard, (run, name) in places.items()
+            if run.folder in read and run.is_stranger(name)
         }
-        if unlisted:  # Their writer may also have begun since the manifests were read.
-            begun = Run(run.folder).manifests
-            unlisted = {name for name in unlisted if runs.writer_of(name) not in begun}
-        unlisted = {name for name in unlisted if not run.is_leftover(name)}
-        for name in natsort.natsorted({*run.entries, *unlisted}):
-            if name.startswith(prefix):
-                yield Found(paths.join(run.folder, name), formats.TFRECORD)
+
+    def may_be_stale(self) -> bool:
+        """Whether a writer has come, gone or been committing in a folder that was searched."""
+        return any(
+            run.commit is not None or run.listing != filesystem.names(folder)
+            for folder, run in self._runs.items()
+        )
 
     def children(self, folder: str) -> Iterator[Found]:
         """What is found in a folder if it is not itself taken for a dataset."""

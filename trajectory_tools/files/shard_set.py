@@ -17,8 +17,6 @@ from trajectory_tools.files.runs import Run
 from trajectory_tools.rows import label
 from trajectory_tools.specs import Layout
 
-_STREAMS_IN_DOUBT = 100_000
-
 
 class ShardSet:
     """Call `open` inside a `try` whose `finally` calls `close`.
@@ -32,7 +30,7 @@ class ShardSet:
         directory: paths.PathLike,
         *,
         if_exists: IfExists,
-        alone: bool = False,
+        is_export: bool = False,
         name: str = "",
         shard_bytes: int = SHARD_BYTES,
         keep_bytes: int | None = None,
@@ -47,10 +45,13 @@ class ShardSet:
             raise ValueError("shard_bytes and keep_bytes must be positive")
         self.directory, self._name = paths.resolve(directory), name
         self._options = Options(self.directory, name, shard_bytes, keep_bytes, bool(compression))
-        self._if_exists, self._alone = if_exists, alone
+        self._if_exists, self._is_export = if_exists, is_export
+        self._file = manifest.file_name(name)
         self._metadata = json.loads(json.dumps(metadata or {}))  # As it will be read back.
         self._destination = Destination(self.directory, name)
         self._agents: dict[Hashable, Declared] = {}
+        self._earlier: dict[Hashable, str] = {}  # A shard of each agent that has one already.
+        self._others_seen: list[tuple[str, filesystem.Stamp]] = []
         self._state = State(Manifest(), {}, {})
         self._is_open = False
         self._draft: Draft | None = None  # Of a transaction that has not ended cleanly.
@@ -74,28 +75,19 @@ class ShardSet:
 
     def _open(self) -> None:
         if_exists: IfExists = "append" if self._state.streams else self._if_exists
-        run = self._destination.open(formats.TFRECORD, False, if_exists, self._alone)
-        unlisted, file = run.unlisted(self._name), manifest.file_name(self._name)
+        run = self._destination.open(formats.TFRECORD, False, if_exists, self._is_export)
         # Numbers never start again, so that an open reader cannot take a new shard for an old one.
         numbered = max((found.streams for found in run.manifests.values()), default=0)
-        if self._destination.has_taken_over and paths.is_url(self.directory):
-            numbered += _STREAMS_IN_DOUBT  # It may only have stalled, and still upload a shard.
         own = run.manifests.get(self._name)
         if own is None:
-            if filesystem.exists(paths.join(self.directory, file)):
-                raise FileExistsError(
-                    f"{self.directory} holds another program's {file}. Choose a new folder."
-                )
-            if unlisted:
-                raise FileExistsError(
-                    f"{self.directory} holds {unlisted[0]} without its {file}, and a new one would "
-                    "hide it. Choose a new folder, or another name= for the writer."
-                )
-        self._destination.begin_shards(spared=unlisted)
+            self._refuse_to_shadow(run)
+        self._destination.begin_shards()
         if own is None:  # From now on, no reader trusts a shard of this writer that is not listed.
-            self._destination.put(file, manifest.contents(Manifest(streams=numbered)))
-        if own is None or self._destination.replaced:
-            own = Manifest()
+            self._destination.put(self._file, manifest.contents(Manifest(streams=numbered)))
+        if self._destination.replaced:
+            strangers = {runs.writer_of(name) or "" for name in run.unlisted}
+            own = Manifest(former_writers=sorted(strangers))
+        own = own or Manifest()
         start = dataclasses.replace(
             own,
             shards=tuple(map(self._upgraded, own.shards)),
@@ -108,10 +100,22 @@ class ShardSet:
             for key, stream in self._state.streams.items()
         }
         self._state = State(start, streams, self._state.progress)
-        self._earlier = {entry.agent: entry.path for entry in own.shards}
+        self._earlier, self._others_seen = {entry.agent: entry.path for entry in own.shards}, []
         for agent, declared in self._agents.items():
             self._check_fit(agent, declared)
         self._is_open = True
+
+    def _refuse_to_shadow(self, run: Run) -> None:
+        if filesystem.exists(paths.join(self.directory, self._file)):
+            raise FileExistsError(
+                f"{self.directory} holds another program's {self._file}. Choose a new folder."
+            )
+        for name in run.unlisted:
+            if runs.writer_of(name) == self._name and not run.is_stranger(name):
+                raise FileExistsError(
+                    f"{self.directory} holds {name} without its {self._file}, and a new one would "
+                    "hide it. Choose a new folder, or another name= for the writer."
+                )
 
     def _upgraded(self, entry: manifest.Entry) -> manifest.Entry:
         """An entry of version 1 is checked against its shard before a checksum vouches for it."""
@@ -134,7 +138,7 @@ class ShardSet:
         self._agents[agent] = declared
 
     def _check_fit(self, agent: Hashable, declared: Declared) -> None:
-        if self._alone:
+        if self._is_export:
             return
         subject = f"spec-{names.folder(agent)}"
         with (
@@ -147,24 +151,35 @@ class ShardSet:
                 raise ValueError(f"another writer of {self.directory} has other fields for it")
 
     def _check_earlier_rows(self, agent: Hashable, layout: Layout) -> None:
+        if agent not in self._earlier:
+            self._look_at_other_writers()
         earlier = self._earlier.get(agent)
-        if earlier is None:
-            others = Run(self.directory, but=self._name).entries.values()
-            earlier = next((entry.path for entry in others if entry.agent == agent), None)
         with contextlib.suppress(FileNotFoundError):  # keep_bytes may have deleted it since.
             if earlier is not None:
                 stored = sidecar.read(paths.join(self.directory, earlier)).layout
                 if difference := stored.difference(layout):
                     raise ValueError(f"{difference}, so it cannot be appended to {self.directory}")
 
+    def _look_at_other_writers(self) -> None:
+        """Reads their manifests only if those have changed: there may be thousands of agents."""
+        stamps = []
+        for name in filesystem.names(self.directory):
+            if manifest.writer_of(name) not in (None, self._name):
+                with contextlib.suppress(FileNotFoundError):
+                    stamps.append((name, filesystem.stamp(paths.join(self.directory, name))))
+        if stamps != self._others_seen:
+            entries = Run(self.directory, but=self._name).entries.values()
+            self._earlier |= {entry.agent: entry.path for entry in entries}
+            self._others_seen = stamps
+
     def transact(self, fill: Callable[[Draft], None]) -> int:
         """Commits all that `fill` writes, or none of it. Returns the number of agents' rows."""
         with reported(self.directory):
             self.settle()
-            draft = Draft(self._options, self._destination.stage, self._agents, self._state)
+            draft = Draft(self._options, self._destination, self._agents, self._state)
             try:
                 self._draft = draft
-                self._destination.claim.check()
+                self._check_folder()
                 fill(draft)
                 if draft.rows or (draft.joint_rows and self._state.streams):
                     self._commit(draft)
@@ -177,11 +192,16 @@ class ShardSet:
                 raise
         return draft.rows
 
+    def _check_folder(self) -> None:
+        self._destination.claim.check()
+        if not filesystem.exists(paths.join(self.directory, self._file)):
+            raise FileNotFoundError(
+                f"{self.directory}/{self._file} was deleted while its writer was open"
+            )
+
     def _commit(self, draft: Draft) -> None:
-        destination, file = self._destination, manifest.file_name(self._name)
-        destination.claim.check()
-        # Until the old run is gone, its pages have the names.
-        self._proposed = draft.seal(may_page=not destination.replaced)
+        destination, file = self._destination, self._file
+        self._proposed = draft.seal()
         filesystem.write(
             paths.join(destination.stage, file), manifest.contents(self._proposed.manifest)
         )
@@ -189,6 +209,7 @@ class ShardSet:
         self._state = self._proposed
         for name in draft.obsolete:
             filesystem.remove(paths.join(self.directory, name))
+        destination.end_doubts()
         destination.admit_others()
         self._proposed = None
 
@@ -208,7 +229,7 @@ class ShardSet:
 
     def close(self) -> None:
         """Frees the folder, unless it cannot be told whether the last transaction took effect."""
-        if self._is_open and not self._alone:
+        if self._is_open and not self._is_export:
             with reported(self.directory):
                 self.settle()
         self._is_open = False

@@ -9,7 +9,7 @@ from typing import Any
 import natsort
 
 from trajectory_tools import display
-from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.disk import commit, filesystem, paths
 from trajectory_tools.files import formats, names, runs, sidecar, tfrecord
 from trajectory_tools.files.conventions import LastRows
 from trajectory_tools.files.runs import Run
@@ -18,6 +18,7 @@ from trajectory_tools.files.series import Series
 from trajectory_tools.rows import JOINT, LONE_AGENT
 
 Location = paths.PathLike | Sequence[paths.PathLike]
+_ATTEMPTS = 3
 
 
 class Files:
@@ -44,11 +45,22 @@ class Files:
         if not isinstance(path, str | os.PathLike | list | tuple):
             raise TypeError(f"expected a buffer, a path or a list of paths, found {path!r}")
         given = [path] if isinstance(path, str | os.PathLike) else path
-        self.paths = [match for one in given for match in _expand(one)]
+        self._patterns = [paths.resolve(one) for one in given]
+        self._salvage, self._last_rows, self._split = salvage, last_rows, split
+        for attempts_left in reversed(range(_ATTEMPTS)):
+            search = Search()
+            try:
+                self._open(search)
+                return
+            except (OSError, ValueError):  # A dataset may have been replaced under our hands.
+                if not attempts_left or not search.may_be_stale():
+                    raise
+
+    def _open(self, search: Search) -> None:
+        self.paths = [match for pattern in self._patterns for match in _expand(pattern)]
         self.metadata: dict[str, Any] = {}
         self.series: dict[Hashable, Series] = {}
-
-        search = Search()
+        shown = ", ".join(self._patterns[:3])
         found: dict[str, Found] = {}  # Links and overlapping patterns may lead to a file twice.
         for one in self.paths:
             if filesystem.is_folder(one):
@@ -59,25 +71,37 @@ class Files:
         shards = [each.path for each in found.values() if each.format == formats.TFRECORD]
         for folder, format in found.values():
             if format != formats.TFRECORD:
-                own = formats.module(format).read(folder, split, last_rows)
+                own = formats.module(format).read(folder, self._split, self._last_rows)
                 if shards or own.keys() & self.series.keys():
-                    raise ValueError(f"{path} holds several datasets, such as {folder}. Name one.")
+                    raise ValueError(f"{shown} holds several datasets, such as {folder}. Name one.")
                 self.series |= own
+        strangers = search.strangers(shards)
         if shards:
-            self._add_shards(shards, search, salvage, last_rows)
+            self._add_shards([path for path in shards if path not in strangers], search)
+        if strangers:
+            warnings.warn(
+                f"{min(strangers)} (one of {len(strangers):,}) is not in its run's manifest, and "
+                "so is no part of the run. To read it, name it without the run's own shards.",
+                stacklevel=3,
+            )
         if not self.agents:
             raise FileNotFoundError(
-                f"{path} holds no experience: no RLDS or Minari dataset, and no TFRecord rows that "
-                "their writer has committed"
+                f"{shown} holds no experience: no RLDS or Minari dataset, and no TFRecord rows "
+                "that their writer has committed"
             )
+
+    def reopened(self) -> "Files":
+        """The same paths, as they stand now."""
+        return Files(
+            self._patterns, salvage=self._salvage, last_rows=self._last_rows, split=self._split
+        )
 
     @property
     def agents(self) -> list[Hashable]:
         return [agent for agent in self.series if agent is not JOINT]
 
-    def _add_shards(
-        self, files: list[str], search: Search, salvage: bool, last_rows: LastRows | None
-    ) -> None:
+    def _add_shards(self, files: list[str], search: Search) -> None:
+        salvage, last_rows = self._salvage, self._last_rows
         shards: dict[Hashable, list[tfrecord.Shard]] = {}
         siblings, visit = functools.cache(_predecessors), functools.cache(self._visit)
         for path in files:
@@ -114,7 +138,7 @@ class Files:
     def _visit(self, run: Run, salvage: bool) -> dict[str, Hashable]:
         """Takes in a run's metadata, and returns its agents by the names of their folders."""
         if not salvage:
-            run.refuse_damage()
+            run.refuse_damage("Copy it again, or pass salvage=True to read the shards without it.")
         for damage in run.damage.values():
             warnings.warn(f"reading the shards without a manifest: {damage}", stacklevel=2)
         for found in run.manifests.values():
@@ -146,9 +170,8 @@ def _predecessors(folder: str) -> dict[str, str]:
     return dict(zip(shards[1:], shards))
 
 
-def _expand(location: paths.PathLike) -> list[str]:
+def _expand(path: str) -> list[str]:
     """A name that exists is taken as it is; any other is a glob."""
-    path = paths.resolve(location)
     if filesystem.is_folder(path):
         return [path]
     if filesystem.exists(path):
@@ -157,8 +180,9 @@ def _expand(location: paths.PathLike) -> list[str]:
     matches = [
         match
         for match in filesystem.matching(path)
-        if not match.endswith((sidecar.SUFFIX, ".json", ".partial")) or filesystem.is_folder(match)
+        if not match.endswith((sidecar.SUFFIX, ".json", ".partial", commit.RECORD))
+        or filesystem.is_folder(match)
     ]
     if not matches:
-        raise FileNotFoundError(f"no file or folder matches {os.fspath(location)}")
+        raise FileNotFoundError(f"no file or folder matches {path}")
     return natsort.natsorted(matches)

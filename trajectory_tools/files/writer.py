@@ -101,8 +101,12 @@ class TFRecordWriter:
                 queue.add_block(block)
                 return
             self.flush()
+            before = self._shards.progress
             try:
                 self._shards.transact(lambda draft: self._pass_through(draft, agent, block))
+            except OSError:
+                if self._shards.progress is before:  # Or else it came after the commit.
+                    raise
             finally:
                 self._withdrawn[agent] = queue.known_ring().written
 
