@@ -54,13 +54,14 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
     samples = outline.samples
 
     def each(numbers: Sequence[int], convert: Callable[[dict[str, Any]], Any]) -> Iterator[Any]:
-        check()
         done = 0
         try:
             for found in storage.get_episodes(numbers):
+                check()
                 yield convert(found)
                 done += 1
         except (AssertionError, LookupError, OSError, TypeError, ValueError) as error:
+            check()
             raise ValueError(f"{data}, episode {numbers[done]}: {error}") from error
 
     try:
