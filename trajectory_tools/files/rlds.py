@@ -56,7 +56,9 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
     agent = LONE_AGENT if notes is None else notes.agent
     layout = _layout({name: field for name, field in features.items() if name != OURS}, described)
     whole = _decoder(features)
-    next(steps(next(iter(shards)), whole))  # Before any memory is set aside for what it declares.
+    first = next(iter(shards))
+    if layout.row_bytes * len(first) > filesystem.size(shards[first]):
+        next(steps(first, whole))  # Tests so large a claim before memory is set aside for it.
 
     if notes is not None and (own := _own_layout(notes.layout, layout, features)):
         places = episodes.places(own, _FIELDS)
