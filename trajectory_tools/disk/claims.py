@@ -28,6 +28,8 @@ EXPIRY_SECONDS = 60.0
 _PREFIX = ".trajectory-tools-"
 _NAME = re.compile(rf"{re.escape(_PREFIX)}\w+-\w+-[\w-]+")  # Process, number, purpose.
 _LOCK, _OWNER, _REVOKED = "lock", "owner", "revoked"
+# What taking a lock raises while someone else holds it, or is removing its folder.
+_RACES = (filelock.Timeout, FileExistsError, FileNotFoundError)
 _ATTEMPTS = 10
 _IMPORT = secrets.token_hex(6)
 _held: weakref.WeakValueDictionary[str, "Claim"] = weakref.WeakValueDictionary()
@@ -55,7 +57,7 @@ class Claim:
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self._create()
-            except (filelock.Timeout, FileNotFoundError):
+            except _RACES:
                 self.release()
         return self._create()
 
@@ -158,16 +160,15 @@ class OtherClaim:
     @contextlib.contextmanager
     def _seized(self) -> Iterator[bool]:
         """Yields whether it is dead. If it is local and dead, it stays so meanwhile."""
-        if paths.name(self.path).startswith(
-            f"{_PREFIX}{_process()}-"
-        ):  # On NFS, a process can take its own locks again.
+        is_ours = paths.name(self.path).startswith(f"{_PREFIX}{_process()}-")
+        if is_ours:  # On NFS, a process can take its own locks again.
             yield paths.canonical(self.path) not in _held
         elif paths.is_url(self.path):
             yield self._has_expired()
         else:
             lock = _lock(self.path)
             try:
-                with contextlib.suppress(filelock.Timeout, PermissionError, FileNotFoundError):
+                with contextlib.suppress(*_RACES, PermissionError):
                     lock.acquire()
                 yield lock.is_locked
             finally:

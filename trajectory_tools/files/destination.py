@@ -83,30 +83,30 @@ class Destination:
                 return other
         return None
 
-    def _dead(self) -> list[OtherClaim]:
-        return [other for other in self.claim.others() if not other.is_live()]
-
     def _recover(self) -> None:
         """One writer at a time does this, and none writes before it has been done."""
-        if not self._dead() and not filesystem.exists(paths.join(self.folder, commit.RECORD)):
+        are_all_live = all(other.is_live() for other in self.claim.others())
+        if are_all_live and not filesystem.exists(paths.join(self.folder, commit.RECORD)):
             return
         self.claim.mark(_RECOVERING)
         while self._live_writer(lambda other: _RECOVERING in other.marks()):
             self.claim.unmark(_RECOVERING)
             _pause(10 * _PAUSE_SECONDS)
             self.claim.mark(_RECOVERING)
-        dead = self._dead()
-        for other in dead:
+        # The mark is looked at first: a claim that is just being made also seems dead.
+        writing = [other for other in self.claim.others() if _WRITING in other.marks()]
+        killed = [other for other in writing if not other.is_live()]
+        for other in killed:
             other.revoke()
         commit.finish(self.folder)
-        for other in dead:
-            if _WRITING in other.marks():
-                run, writer = Run(self.folder), other.purpose.removeprefix(_WRITER)
-                run.undo(writer, other.path)
-                run.remove_if_empty(writer)
-                # Or it would be undone again, perhaps under a new writer of that name.
-                filesystem.remove(paths.join(other.path, _WRITING))
-            other.remove_if_dead()
+        for other in killed:
+            run, writer = Run(self.folder), other.purpose.removeprefix(_WRITER)
+            run.undo(writer, other.path)
+            run.remove_if_empty(writer)
+            filesystem.remove(paths.join(other.path, _WRITING))
+        for other in self.claim.others():
+            if _WRITING not in other.marks():
+                other.remove_if_dead()
         self.claim.unmark(_RECOVERING)
 
     @contextlib.contextmanager

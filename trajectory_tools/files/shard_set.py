@@ -77,7 +77,7 @@ class ShardSet:
         if_exists: IfExists = "append" if self._state.streams else self._if_exists
         run = self._destination.open(formats.TFRECORD, False, if_exists, self._is_export)
         # Numbers never start again, so that an open reader cannot take a new shard for an old one.
-        numbered = max((found.streams for found in run.manifests.values()), default=0)
+        numbered = max(found.streams for found in [self._state.manifest, *run.manifests.values()])
         own = run.manifests.get(self._name)
         if own is None:
             self._refuse_to_shadow(run)
