@@ -20,7 +20,6 @@ from trajectory_tools.disk import commit, filesystem, paths
 from trajectory_tools.saving import Saved
 from trajectory_tools.store.store import Store
 
-_MOST_COMPRESSION = 1100  # We store members as they are, but a save may have been zipped again.
 _NO_ROWS = (
     "under this buffer's name the checkpoint holds no rows of ours, but another object, such as "
     "TF-Agents' own buffer. Restore that into an object of its own class and add its rows to this "
@@ -61,7 +60,7 @@ class Saveable(Trackable, abc.ABC):  # type: ignore[misc]
                 with _zip_errors():
                     archive = zipfile.ZipFile(file)
                 claimed = sum(member.file_size for member in archive.infolist())
-                if claimed > _MOST_COMPRESSION * size:
+                if claimed > filesystem.MOST_COMPRESSION * size:  # It may have been zipped again.
                     raise ValueError(f"it claims {claimed:,} bytes, and has {size:,}")
             except ValueError as error:
                 raise saving.damaged(path, error) from error

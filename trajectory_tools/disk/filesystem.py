@@ -14,6 +14,9 @@ import tensorflow as tf
 
 from trajectory_tools.disk import paths
 
+MOST_COMPRESSION = 1100
+"""No file holds more than this many times its size: deflate stays below it, even on zeros."""
+
 
 @contextlib.contextmanager
 def os_errors() -> Iterator[None]:

@@ -196,7 +196,7 @@ class Draft:
         else:  # The newest entries stay, for their streams to extend.
             finished = len(self._shards) - 2 * len(self._streams)
             new_pages = [manifest.new_page_name() for _ in range(finished // manifest.PAGE_ENTRIES)]
-        staged = [name + suffix for name in self._homes for suffix in (sidecar.SUFFIX, "")]
+        staged = [] if self._is_remote else self.created  # Remote ones are in doubt already.
         if staged or new_pages or self.obsolete:
             self._destination.doubt([*staged, *new_pages, *self.obsolete])
         for name, home in self._homes.items():

@@ -37,18 +37,14 @@ def format_of(folder: str) -> str | None:
     if "features.json" in listing:
         if any(name == "dataset_info.json" or ".tfrecord" in name for name in listing):
             return RLDS
-    if "data" in listing:
-        data = paths.join(folder, "data")
-        if filesystem.exists(f"{data}/metadata.json"):
-            if any(filesystem.exists(f"{data}/{name}") for name in ("main_data.hdf5", "0")):
-                return MINARI if _is_minari(f"{data}/metadata.json") else None
+    data = paths.join(folder, "data")
+    if "data" in listing and filesystem.exists(f"{data}/metadata.json"):
+        if filesystem.exists(f"{data}/main_data.hdf5"):  # Reading it will say if it is damaged.
+            return MINARI
+        is_arrow = filesystem.exists(f"{data}/0")
+        if is_arrow and b'"total_episodes"' in filesystem.read(f"{data}/metadata.json"):
+            return MINARI
     return None
-
-
-def _is_minari(metadata: str) -> bool:
-    """A damaged file still counts, so that reading it says what is wrong."""
-    has_hdf5 = filesystem.exists(f"{paths.parent(metadata)}/main_data.hdf5")
-    return has_hdf5 or b'"total_episodes"' in filesystem.read(metadata)
 
 
 def files_of(folder: str, format: str) -> list[str]:

@@ -30,9 +30,7 @@ class Entry:
     starts_episode: bool
     rows: int = 0
     bytes: int = 0
-    spec: int | None = (
-        None  # The checksum of its fields. None in version 1, which had no checksums.
-    )
+    spec: int | None = None  # The checksum of its fields. Version 1 had no checksums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +40,7 @@ class Manifest:
     rolling: bool = False  # Whether the writer deletes old shards.
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     pages: Sequence[str] = ()
-    former_writers: Sequence[
-        str
-    ] = ()  # Of a run that this one replaced, which left unlisted files.
+    former_writers: Sequence[str] = ()  # Those of a replaced run that left unlisted shards.
     commit: str = ""  # Random, so that a writer can tell whether this is the one that it wrote.
 
 

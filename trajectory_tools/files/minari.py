@@ -24,7 +24,6 @@ from trajectory_tools.specs import Array, Layout, Path, Spec, as_array, path_nam
 _CHAINS = 64
 _HDF5_FILE = "main_data.hdf5"
 _OUR_FLAGS = f"infos/{OURS}/flags"
-_MOST_COMPRESSION = 1100  # Above that of gzip, on zeros.
 
 write = minari_export.write
 
@@ -64,16 +63,6 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
             check()
             raise ValueError(f"{data}, episode {numbers[done]}: {error}") from error
 
-    try:
-        layouts = list(each(samples, lambda found: _layout(storage, found)))
-    except ValueError as error:
-        if "jpeg_encoding" in metadata or not isinstance(error.__cause__, UnidentifiedImageError):
-            raise
-        # Early versions stored images raw, and did not say so.
-        both = storage.observation_space, storage.action_space
-        storage = type(storage)(storage.data_path, *both, jpeg_encoding=False)
-        layouts = list(each(samples, lambda found: _layout(storage, found)))
-
     size = -(-count // _CHAINS)
     streams = [[range(start, min(start + size, count)) for start in range(0, count, size)]]
     notes = episodes.read_notes(metadata, count, file)
@@ -90,6 +79,15 @@ def read(folder: str, split: str | None, last_rows: LastRows | None) -> dict[Has
             )
             return {notes.agent: series}
 
+    try:
+        layouts = list(each(samples, lambda found: _layout(storage, found)))
+    except ValueError as error:
+        if "jpeg_encoding" in metadata or not isinstance(error.__cause__, UnidentifiedImageError):
+            raise
+        # Early versions stored images raw, and did not say so.
+        both = storage.observation_space, storage.action_space
+        storage = type(storage)(storage.data_path, *both, jpeg_encoding=False)
+        layouts = list(each(samples, lambda found: _layout(storage, found)))
     layout = _widest(layouts)
 
     def theirs(group: range) -> Iterator[Episode]:
@@ -121,7 +119,7 @@ def _outline(storage: Any, count: int) -> _Outline:
 def _outline_of_hdf5(data: str, count: int) -> _Outline:
     """From the arrays themselves, because an edit leaves the recorded totals as they were."""
     path, rows, padding = paths.join(data, _HDF5_FILE), 0, 0
-    most = _MOST_COMPRESSION * filesystem.size(path)
+    most = filesystem.MOST_COMPRESSION * filesystem.size(path)
     first_with: dict[tuple[Any, ...], int] = {}
     try:
         with h5py.File(path, "r") as file:

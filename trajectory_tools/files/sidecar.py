@@ -5,11 +5,9 @@ second record with the true spec, which may have booleans, strings and wide unsi
 """
 
 import functools
-import json
 import zipfile
 from typing import Any, NamedTuple
 
-import google_crc32c
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -18,7 +16,7 @@ from tensorflow.python.saved_model.nested_structure_coder import encode_structur
 
 from trajectory_tools.compat import named_tuple, tensor_specs
 from trajectory_tools.disk import filesystem
-from trajectory_tools.files import records
+from trajectory_tools.files import manifest, records
 from trajectory_tools.specs import Layout, Spec, as_spec, map_leaves
 
 SUFFIX = ".spec"
@@ -66,7 +64,7 @@ def contents(layout: Layout) -> bytes:
 
 def checksum(layout: Layout) -> int:
     """Of the fields' names, dtypes and shapes, whatever their order."""
-    return int(google_crc32c.value(json.dumps(layout.describe(), sort_keys=True).encode()))
+    return manifest.checksum(layout.describe())
 
 
 def read(shard: str) -> Sidecar:

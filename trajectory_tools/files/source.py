@@ -110,7 +110,7 @@ class Files:
             if run is not None and (
                 relative in run.entries or runs.writer_of(relative) is not None
             ):
-                agents = visit(run, salvage)
+                agents = visit(run)
                 entry, is_rolling = run.entries.get(relative), run.is_rolling(relative)
             try:
                 shard = tfrecord.examine(path, entry, salvage)
@@ -135,9 +135,9 @@ class Files:
             shards.setdefault(agent, []).append(shard)
         self.series = {agent: tfrecord.Shards(own, last_rows) for agent, own in shards.items()}
 
-    def _visit(self, run: Run, salvage: bool) -> dict[str, Hashable]:
+    def _visit(self, run: Run) -> dict[str, Hashable]:
         """Takes in a run's metadata, and returns its agents by the names of their folders."""
-        if not salvage:
+        if not self._salvage:
             run.refuse_damage("Copy it again, or pass salvage=True to read the shards without it.")
         for damage in run.damage.values():
             warnings.warn(f"reading the shards without a manifest: {damage}", stacklevel=2)

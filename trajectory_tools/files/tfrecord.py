@@ -59,7 +59,7 @@ def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
         return _scan(shard, None, salvage)
     _check_sidecar(shard, entry)
     if entry.spec is None:
-        return _scan_version_1(shard, entry, salvage)
+        return _scan_version_1(shard, entry, size, salvage)
     if salvage or size < entry.bytes:
         return _scan(shard, entry.rows, salvage)
     if entry.rows > _MOST_ROWS_A_BYTE * size:
@@ -86,7 +86,7 @@ def _cut_sidecar(shard: Shard) -> ValueError:
     )
 
 
-def _scan_version_1(shard: Shard, entry: Entry, salvage: bool) -> Shard:
+def _scan_version_1(shard: Shard, entry: Entry, size: int, salvage: bool) -> Shard:
     """Version 1's manifest has no checksum, so each of its figures is checked against the shard."""
     try:
         found = _scan(dataclasses.replace(shard), None, salvage=False, size=entry.bytes)
@@ -95,7 +95,7 @@ def _scan_version_1(shard: Shard, entry: Entry, salvage: bool) -> Shard:
     folder = paths.name(paths.parent(shard.path))
     if (
         found is not None
-        and filesystem.size(shard.path) >= entry.bytes
+        and size >= entry.bytes
         and (found.rows, found.position) == (entry.rows, entry.position)
         and (entry.agent is JOINT or names.folder(entry.agent) == folder)
     ):
@@ -252,6 +252,13 @@ def _decoded(shard: Shard) -> Iterator[list[Array]]:
         yield parsing()
 
 
+def _compression(path: str) -> str:
+    try:
+        return "GZIP" if records.is_gzip(path) else ""
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{path} {_VANISHED}") from None
+
+
 def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:
     size = min(max(2 * records.CHUNK_BYTES // max(kind.layout.row_bytes, 1), 1), 4096)
     own = _row_layout(kind)
@@ -286,11 +293,7 @@ def _records(kind: Sidecar, shards: list[Shard], layout: Layout) -> Any:
         return layout.unflatten(layout.arranged(own.leaves(rows), own))
 
     found = [shard.path for shard in shards]
-    try:
-        compressions = ["GZIP" if records.is_gzip(path) else "" for path in found]
-    except FileNotFoundError:
-        gone = next(path for path in found if not filesystem.exists(path))
-        raise FileNotFoundError(f"{gone} {_VANISHED}") from None
+    compressions = list(map(_compression, found))
     patterns = list(map(filesystem.escaped, found))
     counts = np.array([shard.rows for shard in shards], np.int64)
     files = tf.data.Dataset.from_tensor_slices((found, patterns, compressions, counts))
