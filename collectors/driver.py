@@ -21,8 +21,8 @@ from trajectory_tools.collectors.progress import (
     deferred_interrupt,
 )
 from trajectory_tools.collectors.results import Episode, Result
-from trajectory_tools.rows import FIRST, JOINT
-from trajectory_tools.specs import Array, Layout
+from trajectory_tools.schema.rows import FIRST, JOINT
+from trajectory_tools.schema.specs import Array, Layout
 
 _SETTLE_SECONDS = 0.05
 _SETTLE_BYTES = 2 << 20

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.specs import Layout, Spec, map_leaves
+from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.specs import Layout, Spec
 
 
 @dataclasses.dataclass(frozen=True)

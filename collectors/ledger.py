@@ -10,8 +10,8 @@ from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.observers import Outlets
 from trajectory_tools.collectors.results import Episode
 from trajectory_tools.collectors.row_maker import RowMaker
-from trajectory_tools.rows import JOINT, Block
-from trajectory_tools.specs import Array, Layout
+from trajectory_tools.schema.rows import JOINT, Block
+from trajectory_tools.schema.specs import Array, Layout
 
 
 class Ledger:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trajectory_tools import compat
-from trajectory_tools.buffer import ReplayBuffer
-from trajectory_tools.rows import FIRST, JOINT, LAST, Block, Sink
+from trajectory_tools.buffers.replay_buffer import ReplayBuffer
+from trajectory_tools.schema import trajectories
+from trajectory_tools.schema.rows import FIRST, JOINT, LAST, Block, Sink
 
 _MOST_QUEUED = 1_000_000
 Deliver = Callable[[Block], None]
@@ -78,8 +78,20 @@ class Outlets:
                 outlet(boundaries)
 
 
+def _is_python_metric(observer: Any) -> bool:
+    tf_agents = trajectories.tf_agents
+    return tf_agents is not None and isinstance(observer, tf_agents.metrics.py_metric.PyMetric)
+
+
+def _is_metric(observer: Any) -> bool:
+    tf_agents = trajectories.tf_agents
+    return _is_python_metric(observer) or (
+        tf_agents is not None and isinstance(observer, tf_agents.metrics.tf_metric.TFStepMetric)
+    )
+
+
 def _keeps_lanes(target: Any) -> bool:
-    return hasattr(getattr(target, "__self__", target), "add_batch") or compat.is_metric(target)
+    return hasattr(getattr(target, "__self__", target), "add_batch") or _is_metric(target)
 
 
 def _outlet(target: Any, agent: Hashable) -> Deliver:
@@ -96,8 +108,8 @@ def _outlet(target: Any, agent: Hashable) -> Deliver:
         raise TypeError(
             f"expected a buffer, a writer or a function as an observer, found {target!r}"
         )
-    tensors = isinstance(owner, tf.Module) and not compat.is_python_metric(owner)
-    return _Lockstep(agent, call, tensors, compat.is_metric(owner))
+    tensors = isinstance(owner, tf.Module) and not _is_python_metric(owner)
+    return _Lockstep(agent, call, tensors, _is_metric(owner))
 
 
 class _Lockstep:

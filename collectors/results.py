@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools import display
-from trajectory_tools.specs import Array
+from trajectory_tools.schema import display
+from trajectory_tools.schema.specs import Array
 
 
 @dataclasses.dataclass(frozen=True)

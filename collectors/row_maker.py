@@ -6,9 +6,9 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.batch import DISCOUNT, REWARD, STEP_TYPE
 from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec
-from trajectory_tools.compat import Trajectory
-from trajectory_tools.rows import ACTS, ENDS, FIRST, LAST, MARK, STARTS, Block
-from trajectory_tools.specs import Array, Layout
+from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MARK, STARTS, Block
+from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.native import kernel
 
 _TOTAL = np.dtype(

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.collectors.envs.spaces import bounded
 from trajectory_tools.collectors.envs.steps import (
     HEADER,
     MASK,
@@ -22,8 +21,10 @@ from trajectory_tools.collectors.envs.steps import (
     Tick,
     bounds,
 )
-from trajectory_tools.rows import FIRST, JOINT
-from trajectory_tools.specs import Array, Spec, map_leaves
+from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.rows import FIRST, JOINT
+from trajectory_tools.schema.spaces import bounded
+from trajectory_tools.schema.specs import Array, Spec
 
 
 class Wrapper(abc.ABC):

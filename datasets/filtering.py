@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trajectory_tools.rows import FIRST
+from trajectory_tools.schema.rows import FIRST
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trajectory_tools import sources
-from trajectory_tools.compat import Trajectory, Transition
 from trajectory_tools.datasets.parts import Part
-from trajectory_tools.files.series import Series
-from trajectory_tools.rows import ACTS, JOINT
-from trajectory_tools.specs import Array, children
+from trajectory_tools.formats.series import Series
+from trajectory_tools.schema.nests import children
+from trajectory_tools.schema.rows import ACTS, JOINT
+from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.trajectories import Trajectory, Transition
+from trajectory_tools.sources import sources
 from trajectory_tools.store.anchors import Share, in_share
 from trajectory_tools.store.native import kernel
 

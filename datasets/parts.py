@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools import sources
-from trajectory_tools.feeds import Feed, Take
-from trajectory_tools.files.source import Files
-from trajectory_tools.reader import EVERYTHING, Batch
-from trajectory_tools.rows import JOINT
-from trajectory_tools.specs import Layout
+from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.schema.specs import Layout
+from trajectory_tools.sources import sources
+from trajectory_tools.sources.files import Files
 from trajectory_tools.store.anchors import Share
 from trajectory_tools.store.store import Store
+from trajectory_tools.views.feeds import Feed, Take
+from trajectory_tools.views.reader import EVERYTHING, Batch
 
 
 @dataclasses.dataclass(frozen=True)

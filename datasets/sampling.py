@@ -6,16 +6,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trajectory_tools import feeds, pipeline, sources
+from trajectory_tools.bridge import pipeline
 from trajectory_tools.datasets import streaming
 from trajectory_tools.datasets.parts import Mixture, Part, mixed
-from trajectory_tools.feeds import Feed
-from trajectory_tools.files.source import Files
-from trajectory_tools.joint import JointReader
-from trajectory_tools.reader import Reader
-from trajectory_tools.rows import JOINT, choose_agents
-from trajectory_tools.sources import Source
-from trajectory_tools.views import View, check_count
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.rows import JOINT, choose_agents
+from trajectory_tools.sources import sources
+from trajectory_tools.sources.files import Files
+from trajectory_tools.sources.sources import Source
+from trajectory_tools.views import feeds
+from trajectory_tools.views.feeds import Feed
+from trajectory_tools.views.joint import JointReader
+from trajectory_tools.views.reader import Reader
+from trajectory_tools.views.view import View
 
 MEMORY_BUDGET = 2 << 30
 
@@ -102,7 +105,7 @@ def rows(
             raise ValueError(f"there is no agent {agent!r}; the source has {list(found)}")
         found = {agent: found[agent]}
     if batch_size is not None:
-        check_count("batch_size", batch_size)
+        whole_number("batch_size", batch_size)
 
     def check() -> None:
         counts = {a: series.rows for a, series in found.items()}
@@ -177,6 +180,6 @@ def _feeds(
 
 
 def _dataset(found: dict[Hashable, Feed], by_agent: bool, batch_size: int, endless: bool) -> Any:
-    check_count("batch_size", batch_size)
+    whole_number("batch_size", batch_size)
     lone = JOINT in found or not by_agent
     return pipeline.dataset(next(iter(found.values())) if lone else found, batch_size, endless)

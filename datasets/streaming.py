@@ -12,14 +12,14 @@ from collections.abc import Hashable
 import numpy as np
 import optree
 
-from trajectory_tools.feeds import NO_IDS, Feed, Take
-from trajectory_tools.files.series import Chain, Series
-from trajectory_tools.reader import Batch, Reader
-from trajectory_tools.rows import BREAK, Block
+from trajectory_tools.formats.series import Chain, Series
+from trajectory_tools.schema.rows import BREAK, Block
 from trajectory_tools.store.anchors import CROSS, WHOLE, Share
 from trajectory_tools.store.ring import MAX_CAPACITY, OUTGROWN
 from trajectory_tools.store.store import Store
-from trajectory_tools.views import View
+from trajectory_tools.views.feeds import NO_IDS, Feed, Take
+from trajectory_tools.views.reader import Batch, Reader
+from trajectory_tools.views.view import View
 
 ROW_OVERHEAD = 64  # The store's books, and the ids of the items waiting.
 _CHAINS_AT_ONCE = 8

@@ -9,40 +9,40 @@ from trajectory_tools import _lazy, _legacy_keras
 
 if TYPE_CHECKING:
     from trajectory_tools import plots, testing
-    from trajectory_tools.agent_buffers import AgentBuffers
-    from trajectory_tools.buffer import ReplayBuffer
-    from trajectory_tools.checks import Problem, check
-    from trajectory_tools.compat import PolicyStep, TimeStep, Trajectory, Transition
-    from trajectory_tools.constructors import from_transitions
-    from trajectory_tools.exporting import export
-    from trajectory_tools.files.source import Files
-    from trajectory_tools.files.writer import TFRecordWriter
-    from trajectory_tools.joint import JointInfo
-    from trajectory_tools.reader import Info
-    from trajectory_tools.sources import load
+    from trajectory_tools.analysis.checks import Problem, check
+    from trajectory_tools.buffers.agent_buffers import AgentBuffers
+    from trajectory_tools.buffers.replay_buffer import ReplayBuffer
+    from trajectory_tools.formats.tfrecord.writer import TFRecordWriter
+    from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Trajectory, Transition
+    from trajectory_tools.sources.constructors import from_transitions
+    from trajectory_tools.sources.exporting import export
+    from trajectory_tools.sources.files import Files
+    from trajectory_tools.sources.sources import load
     from trajectory_tools.store.priorities import Prioritized
-    from trajectory_tools.views import Episodes, Rollouts, Steps, Transitions, Windows
+    from trajectory_tools.views.joint import JointInfo
+    from trajectory_tools.views.reader import Info
+    from trajectory_tools.views.view import Episodes, Rollouts, Steps, Transitions, Windows
 else:
     __getattr__ = _lazy.exports(
         __name__,
         {
-            "agent_buffers": ["AgentBuffers"],
-            "buffer": ["ReplayBuffer"],
-            "checks": ["Problem", "check"],
+            "buffers.agent_buffers": ["AgentBuffers"],
+            "buffers.replay_buffer": ["ReplayBuffer"],
+            "analysis.checks": ["Problem", "check"],
             "collectors": ["collectors"],
             "datasets": ["datasets"],
-            "compat": ["PolicyStep", "TimeStep", "Trajectory", "Transition"],
-            "constructors": ["from_transitions"],
-            "exporting": ["export"],
-            "files.source": ["Files"],
-            "files.writer": ["TFRecordWriter"],
-            "joint": ["JointInfo"],
+            "schema.trajectories": ["PolicyStep", "TimeStep", "Trajectory", "Transition"],
+            "sources.constructors": ["from_transitions"],
+            "sources.exporting": ["export"],
+            "sources.files": ["Files"],
+            "formats.tfrecord.writer": ["TFRecordWriter"],
+            "views.joint": ["JointInfo"],
             "plots": ["plots"],
-            "reader": ["Info"],
-            "sources": ["load"],
+            "views.reader": ["Info"],
+            "sources.sources": ["load"],
             "store.priorities": ["Prioritized"],
             "testing": ["testing"],
-            "views": ["Episodes", "Rollouts", "Steps", "Transitions", "Windows"],
+            "views.view": ["Episodes", "Rollouts", "Steps", "Transitions", "Windows"],
         },
     )
 

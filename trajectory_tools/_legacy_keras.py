@@ -21,7 +21,9 @@ def select() -> None:
     os.environ[_SWITCH] = "1"
     tf = sys.modules.get("tensorflow")
     tf_keras = importlib.util.find_spec("tf_keras")
-    if tf is None or tf_keras is None or tf._tf_uses_legacy_keras:
+    if tf is None or tf_keras is None:
+        return
+    if any("tf_keras" in Path(folder).parts for folder in tf.__path__):  # It has chosen so itself.
         return
     if any(
         "tf_keras" not in getattr(vars(module).get("__spec__"), "origin", "").split(os.sep)

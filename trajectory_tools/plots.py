@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools import summary
+from trajectory_tools.analysis import summary
 from trajectory_tools.disk import commit, paths
-from trajectory_tools.files.series import Series
-from trajectory_tools.rows import FIRST, LAST, MID
-from trajectory_tools.sources import Source, series_of
-from trajectory_tools.specs import Array, Layout
-from trajectory_tools.views import check_count
+from trajectory_tools.formats.series import Series
+from trajectory_tools.schema import display
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.rows import FIRST, LAST, MID
+from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.sources.sources import Source, series_of
 
 try:
     import matplotlib.figure
@@ -138,7 +139,7 @@ def window(
 
     By default the window is one that reaches back into an earlier episode.
     """
-    check_count("length", length, 64)
+    whole_number("length", length, most=64)
     agent, series, own = _episode(source, agent, episode)
     step = min((length - 1) // 2, int(own["length"]) - 1) if step is None else step
     if not 0 <= step < own["length"]:
@@ -223,7 +224,7 @@ def gif(
 
 
 def _text(name: object) -> str:
-    text = summary.printable(name)
+    text = display.printable(name)
     return (text if len(text) <= 32 else f"{text[:20]}…{text[-11:]}").replace("$", r"\$")
 
 
@@ -256,7 +257,7 @@ def _episode(source: Source, agent: Hashable, episode: int | None) -> tuple[Hash
 def _film(
     source: Source, agent: Hashable, episode: int, frames: int, field: str | None
 ) -> tuple[str, Array, Array]:
-    check_count("frames", frames)
+    whole_number("frames", frames)
     agent, series, own = _episode(source, agent, episode)
     index = _field(series.layout, field)
     name, spec = series.layout.names[index], series.layout.specs[index]

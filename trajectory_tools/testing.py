@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.compat import Trajectory
-from trajectory_tools.rows import FIRST, LAST, MID
-from trajectory_tools.specs import Array
-from trajectory_tools.views import check_count
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.rows import FIRST, LAST, MID
+from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.trajectories import Trajectory
 
 
 def dummy_trajectory(
@@ -27,7 +27,7 @@ def dummy_trajectory(
     """
     sizes = {"batch_size": batch_size, "length": length, "observation_size": observation_size}
     for name, size in sizes.items():
-        check_count(name, size)
+        whole_number(name, size)
     random = np.random.default_rng(seed)
 
     def floats(*shape: int) -> Array:

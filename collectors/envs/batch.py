@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec, Copies
-from trajectory_tools.rows import JOINT
-from trajectory_tools.specs import Spec
+from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.schema.specs import Spec
 
 STEP_TYPE, REWARD = Spec((), np.dtype(np.int32)), Spec((), np.dtype(np.float32))
 DISCOUNT = Spec((), np.dtype(np.float32), np.float32(0), np.float32(1))
@@ -47,15 +47,17 @@ class Environment:
         return self.time_step_spec(agent).observation
 
     def time_step_spec(self, agent: Hashable = None) -> Any:
-        from trajectory_tools import compat  # Workers import this module, and not TensorFlow.
+        # Workers import this module, and not TensorFlow.
+        from trajectory_tools.bridge.tensors import tensor_specs
+        from trajectory_tools.schema import trajectories
 
         observation = self.spec(agent).observation.spec
-        return compat.tensor_specs(compat.TimeStep(STEP_TYPE, REWARD, DISCOUNT, observation))
+        return tensor_specs(trajectories.TimeStep(STEP_TYPE, REWARD, DISCOUNT, observation))
 
     def action_spec(self, agent: Hashable = None) -> Any:
-        from trajectory_tools import compat
+        from trajectory_tools.bridge.tensors import tensor_specs
 
-        return compat.tensor_specs(self.spec(agent).action.spec)
+        return tensor_specs(self.spec(agent).action.spec)
 
     def close(self) -> None:
         self.user = None

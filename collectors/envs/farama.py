@@ -9,8 +9,8 @@ import optree
 from trajectory_tools.collectors.envs import spaces
 from trajectory_tools.collectors.envs.local import Batched, Single
 from trajectory_tools.collectors.envs.steps import MASK, Actions, Traits
-from trajectory_tools.rows import FIRST, JOINT, LAST, LONE_AGENT, MID
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.rows import FIRST, JOINT, LAST, LONE_AGENT, MID
+from trajectory_tools.schema.specs import Array
 
 
 def _mask_in(info: Any, outer_rank: int = 0) -> Any:

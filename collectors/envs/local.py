@@ -9,8 +9,10 @@ import numpy as np
 from trajectory_tools.collectors.envs import spaces
 from trajectory_tools.collectors.envs.steps import ACTING, MASK, Actions, AgentSpec, Tick, Traits
 from trajectory_tools.collectors.labels import Labels
-from trajectory_tools.rows import FIRST, JOINT, LAST, MID, label
-from trajectory_tools.specs import Array, Layout, map_leaves
+from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.rows import FIRST, JOINT, LAST, MID, label
+from trajectory_tools.schema.spaces import spec_of
+from trajectory_tools.schema.specs import Array, Layout
 
 
 class Adapter(abc.ABC):
@@ -74,7 +76,7 @@ class Local:
     def declare_spaces(self, agent: Hashable, observed: Any, acted: Any, mask: Any) -> None:
         """`mask` is the spec of a mask that comes in the info, if one does."""
         try:
-            observation = spaces.spec_of(observed, "the observation")
+            observation = spec_of(observed, "the observation")
             action, shifts = spaces.action_spec_of(acted)
         except ValueError as error:
             raise ValueError(f"{label(agent)}{error}") from None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from trajectory_tools.specs import Array, Layout, Spec
+from trajectory_tools.schema.specs import Array, Layout, Spec
 
 IDLE, ACTING, WAITING = 0, 1, 2  # WAITING: shown to the agent, in a copy that is paused.
 MASK = "action_mask"

@@ -8,8 +8,9 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.local import Adapter, Batched, Single
 from trajectory_tools.collectors.envs.steps import Actions, Traits
-from trajectory_tools.rows import FIRST, LAST, LONE_AGENT, MID
-from trajectory_tools.specs import Layout, map_leaves
+from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.rows import FIRST, LAST, LONE_AGENT, MID
+from trajectory_tools.schema.specs import Layout
 
 
 def adapt(env: Any, agents: Sequence[Hashable] | None) -> Adapter:

@@ -22,7 +22,7 @@ import cloudpickle
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
 _COMMAND = (sys.executable, "-X", "faulthandler", "-c", _START)

@@ -15,7 +15,7 @@ from tensorflow.python.eager import context, execute
 
 from trajectory_tools.collectors.policies.rewriting import seeded, without_replaced_ops
 from trajectory_tools.collectors.policies.seats import Graph
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 
 
 def _typed(raw: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import binding, seats
 from trajectory_tools.collectors.policies.seats import Moment, Policy, RandomSeats, Seats
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 
 Strength = SupportsFloat | Callable[[int], SupportsFloat]
 """A number, a `tf.Variable`, or a function of the steps that the driver has taken."""

@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from trajectory_tools import frames
 from trajectory_tools.collectors.envs.local import checked
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import seats
 from trajectory_tools.collectors.policies.rewriting import inlined
 from trajectory_tools.collectors.policies.seats import Moment, Policy, Seats
-from trajectory_tools.specs import Array
-from trajectory_tools.store.ring import MAX_DEPTH
-from trajectory_tools.views import check_count
+from trajectory_tools.schema.arguments import MOST_STEPS, check_padding, whole_number
+from trajectory_tools.schema.specs import Array
+from trajectory_tools.views import frames
 
 
 def is_tensorflow(model: Any) -> bool:
@@ -46,9 +45,9 @@ class ModelPolicy(Policy):
             raise TypeError(f"expected a model or a function, found {self.model!r}")
         if getattr(self.model, "state_spec", ()):
             raise ValueError("a recurrent network needs its state carried: pass the agent's policy")
-        frames.check_padding(self.pad)
+        check_padding(self.pad)
         if self.history is not None or self.join_channels:
-            check_count("history", self.history, MAX_DEPTH)
+            whole_number("history", self.history, most=MOST_STEPS)
 
     def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> "ModelSeats":
         return ModelSeats(self, spec, size, random)

@@ -13,7 +13,7 @@ from trajectory_tools.collectors.policies.exploration import Strength, strength
 from trajectory_tools.collectors.policies.models import ModelSeats
 from trajectory_tools.collectors.policies.rewriting import rewriting
 from trajectory_tools.collectors.policies.seats import Moment, Policy, Seats
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 
 _STATES_KEPT = 64
 

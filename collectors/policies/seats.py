@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import ACTING, UNBOUNDED, AgentSpec, bounds
-from trajectory_tools.rows import FIRST
-from trajectory_tools.specs import Array, Layout, Spec
+from trajectory_tools.schema.rows import FIRST
+from trajectory_tools.schema.specs import Array, Layout, Spec
 
 _DRAWN_AHEAD = 4096
 

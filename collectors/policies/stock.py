@@ -6,12 +6,13 @@ import numpy as np
 import optree
 import tensorflow as tf
 
-from trajectory_tools import compat
 from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
 from trajectory_tools.collectors.policies.rewriting import inlined
 from trajectory_tools.collectors.policies.seats import Moment, Seats
-from trajectory_tools.rows import FIRST
-from trajectory_tools.specs import Array, Layout, map_leaves
+from trajectory_tools.schema import trajectories
+from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.rows import FIRST
+from trajectory_tools.schema.specs import Array, Layout
 
 _EXPLORERS = ("EpsilonGreedyPolicy", "BoltzmannPolicy", "GaussianPolicy", "OUNoisePolicy")
 
@@ -32,7 +33,7 @@ def _greedy(policy: Any) -> Any:
         policy = getattr(policy, "wrapped_policy", None) or policy._wrapped_policy
     if not hasattr(policy, "info_spec") or type(policy).__name__ == "RandomTFPolicy":
         return policy  # A SavedModel, or a policy that has no better action.
-    return compat.tf_agents.policies.greedy_policy.GreedyPolicy(policy)
+    return trajectories.tf_agents.policies.greedy_policy.GreedyPolicy(policy)
 
 
 def _where(condition: Any, chosen: Any, other: Any) -> Any:
@@ -83,7 +84,7 @@ class _GraphSeats(Seats):
         leaves = zip(self.spec.observation_fields, self._observed.specs)
         observation = self._observed.unflatten([tf.cast(steps[n], s.dtype) for n, s in leaves])
         reward = tf.where(steps["kind"] == FIRST, 0.0, tf.cast(steps["reward"], tf.float32))
-        return compat.TimeStep(steps["kind"], reward, steps["discount"], observation)
+        return trajectories.TimeStep(steps["kind"], reward, steps["discount"], observation)
 
     def inputs(self, steps: Array, moment: Moment) -> list[Array]:
         return [steps, *self._state]
@@ -133,7 +134,7 @@ class _PythonSeats(Seats):
                 self._states[seat] = self._policy.get_initial_state()
             reward = np.float32(record["reward"] * (record["kind"] != FIRST))
             seen = optree.tree_map(np.array, self.spec.observations(record))
-            time_step = compat.TimeStep(record["kind"], reward, record["discount"], seen)
+            time_step = trajectories.TimeStep(record["kind"], reward, record["discount"], seen)
             action, self._states[seat], info = self._policy.action(time_step, self._states[seat])
             for leaf, value in zip(
                 leaves, self.spec.action.leaves(action) + self.info.leaves(info)

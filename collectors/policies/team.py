@@ -10,7 +10,7 @@ from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, join_reco
 from trajectory_tools.collectors.policies import binding
 from trajectory_tools.collectors.policies.compiled import CompiledCall
 from trajectory_tools.collectors.policies.seats import Moment, Seats
-from trajectory_tools.specs import Array, Layout
+from trajectory_tools.schema.specs import Array, Layout
 
 
 @dataclasses.dataclass

@@ -15,9 +15,9 @@ from trajectory_tools.collectors.remote.cluster import ray
 from trajectory_tools.collectors.remote.plan import UNSENDABLE, Plan
 from trajectory_tools.collectors.remote.weights import assign
 from trajectory_tools.collectors.results import Result
-from trajectory_tools.files.writer import TFRecordWriter
-from trajectory_tools.rows import Block
-from trajectory_tools.specs import Array
+from trajectory_tools.formats.tfrecord.writer import TFRecordWriter
+from trajectory_tools.schema.rows import Block
+from trajectory_tools.schema.specs import Array
 
 _REPORT_BYTES = 8 << 20
 _REPORT_SECONDS = 0.25

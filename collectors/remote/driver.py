@@ -26,7 +26,7 @@ from trajectory_tools.collectors.remote.pace import Pace
 from trajectory_tools.collectors.remote.plan import Plan, pickled, writer_arguments
 from trajectory_tools.collectors.remote.run import Run
 from trajectory_tools.collectors.results import Result
-from trajectory_tools.views import check_count
+from trajectory_tools.schema.arguments import whole_number
 
 
 class RayDriver:
@@ -71,7 +71,7 @@ class RayDriver:
         deterministic: bool = False,
         jit_compile: bool | None = None,
     ) -> None:
-        check_count("actors", actors)
+        whole_number("actors", actors)
         writer = writer_arguments(directory, writer_options or {})
         self._pace = Pace(samples_per_insert, warmup_steps, slack_steps)
         self.env: Environment = env if isinstance(env, Environment) else make_env(env)
@@ -164,7 +164,7 @@ class RayDriver:
 
         Returns False once collection has ended and allows no more. Raises its error if it failed.
         """
-        check_count("items", items)
+        whole_number("items", items)
         granted = self._pace.take(items, timeout)
         self._raise_failure()
         return granted

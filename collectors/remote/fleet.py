@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from trajectory_tools.collectors.remote.actor import Collector, Order, Report
 from trajectory_tools.collectors.remote.cluster import check_connected, ray
 from trajectory_tools.collectors.remote.plan import Plan
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 
 POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 10.0

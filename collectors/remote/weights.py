@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trajectory_tools.collectors.policies.seats import Policy
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 
 _DEPTH = 12
 

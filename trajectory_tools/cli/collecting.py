@@ -18,10 +18,12 @@ from trajectory_tools.cli import console, policies
 from trajectory_tools.cli.config import Run
 from trajectory_tools.cli.settings import Settings
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.files import formats, occupants, runs
-from trajectory_tools.rows import Block, label
-from trajectory_tools.specs import Layout
-from trajectory_tools.summary import printable
+from trajectory_tools.formats import occupants
+from trajectory_tools.formats import registry as formats
+from trajectory_tools.formats.tfrecord import runs
+from trajectory_tools.schema.display import printable
+from trajectory_tools.schema.rows import Block, label
+from trajectory_tools.schema.specs import Layout
 
 _LIBRARIES = ("trajectory-tools", "tensorflow", "tf-agents", "keras", "tf-keras", "numpy")
 _ENVIRONMENTS = ("gymnasium", "pettingzoo", "mpe2", "ale-py", "vizdoom", "mujoco")

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools import display, summary
+from trajectory_tools.analysis import summary
 from trajectory_tools.cli import console
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.files import names
-from trajectory_tools.files.source import Files
-from trajectory_tools.specs import Array, Spec
+from trajectory_tools.formats import names
+from trajectory_tools.schema import display
+from trajectory_tools.schema.specs import Array, Spec
+from trajectory_tools.sources.files import Files
 
 
 def report(files: Files) -> Any:
@@ -48,13 +49,13 @@ def report(files: Files) -> Any:
 def as_text(found: Any) -> str:
     lines, alike = [], dict[tuple[tuple[str, str], ...], list[str]]()
     for own in found["agents"]:
-        name = summary.printable(names.from_json(own["name"]))
+        name = display.printable(names.from_json(own["name"]))
         figures = [own["return"][key] for key in ("mean", "min", "max")] + [own["length"]["mean"]]
         lines.append(
             [name, *(f"{own[key]:,}" for key in ("steps", "episodes", "partial_episodes"))]
             + ["-" if figure is None else f"{figure:.5g}" for figure in figures]
         )
-        specs = tuple((summary.printable(n), _spec_text(s)) for n, s in own["specs"].items())
+        specs = tuple((display.printable(n), _spec_text(s)) for n, s in own["specs"].items())
         alike.setdefault(specs, []).append(name)
     memory = display.size(sum(own["bytes_in_memory"] for own in found["agents"]))
     header = ["agent", "steps", "episodes", "partial", "mean return", "min", "max", "mean length"]

@@ -8,8 +8,8 @@ from typing import Any
 
 from trajectory_tools import plots
 from trajectory_tools.disk import commit, filesystem, paths
-from trajectory_tools.files import names
-from trajectory_tools.files.source import Files
+from trajectory_tools.formats import names
+from trajectory_tools.sources.files import Files
 
 
 def draw(files: Files, kind: str, out: str | None, options: Mapping[str, Any]) -> str:

@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from trajectory_tools.files.series import Chain, Series
-from trajectory_tools.files.source import Files
-from trajectory_tools.rows import JOINT
+from trajectory_tools.formats.series import Chain, Series
+from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.sources.files import Files
 
 
 class _Counted(Series):

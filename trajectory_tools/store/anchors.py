@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajectory_tools.rows import ACTS, ENDS, STARTS
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.rows import ACTS, ENDS, STARTS
+from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import sumtree
 from trajectory_tools.store.native import address, inline, kernel, prefetch, reserve, uniform
 from trajectory_tools.store.ring import (

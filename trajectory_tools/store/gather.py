@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import optree
 
-from trajectory_tools.rows import ACTS, ENDS
-from trajectory_tools.specs import Array, Spec
+from trajectory_tools.schema.rows import ACTS, ENDS
+from trajectory_tools.schema.specs import Array, Spec
 from trajectory_tools.store.helper import meanwhile
 from trajectory_tools.store.native import (
     address,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.gather import ABSENT
 from trajectory_tools.store.native import inline, kernel, reserve, scramble
 from trajectory_tools.store.ring import OLDEST, WRITTEN, Ring

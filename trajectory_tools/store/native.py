@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import scratch_file
 
 F = TypeVar("F", bound=Callable[..., Any])

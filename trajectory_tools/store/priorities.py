@@ -6,7 +6,7 @@ from typing import SupportsFloat
 
 import numpy as np
 
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import sumtree
 from trajectory_tools.store.native import address, kernel, prefetch, reserve
 from trajectory_tools.store.ring import OLDEST, WRITTEN, Ring, slot_of

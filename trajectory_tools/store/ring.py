@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.rows import (
+from trajectory_tools.schema.rows import (
     ACTS,
     BREAK,
     ENDS,
@@ -24,7 +24,7 @@ from trajectory_tools.rows import (
     UNNUMBERED,
     Block,
 )
-from trajectory_tools.specs import Array, Layout
+from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store.native import address, copy, inline, kernel, reserve
 from trajectory_tools.store.scratch_file import ForkGuard
 

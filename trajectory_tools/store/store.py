@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from trajectory_tools.disk import paths
-from trajectory_tools.rows import FIRST, Block, label, unnumbered, whole_episode
-from trajectory_tools.specs import Array, Layout
+from trajectory_tools.schema.rows import FIRST, Block, label, unnumbered, whole_episode
+from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store.anchors import Anchors, Rule
 from trajectory_tools.store.lookup import Lookup
 from trajectory_tools.store.native import random_state

@@ -6,7 +6,7 @@ always summed afresh from its children, so no error builds up over updates.
 
 import numpy as np
 
-from trajectory_tools.specs import Array
+from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.native import address, inline, kernel, prefetch, uniform
 
 FAN = 8

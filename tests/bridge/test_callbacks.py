@@ -1,0 +1,90 @@
+import gc
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import tensorflow as tf
+
+from tests.twin import example
+from trajectory_tools.bridge import callbacks
+
+OPEN_AT_EXIT = """
+import atexit, time
+import trajectory_tools as tt
+
+@atexit.register  # Before any dataset is made, so it runs after ours.
+def afterwards():
+    before = len(calls)
+    time.sleep(0.5)
+    print("calls since closing:", len(calls) - before)
+    try:
+        for _ in range(1000):
+            next(resting)
+    except tf.errors.CancelledError:
+        print("the old iterator fails")
+    print("a new one gives", len(next(iter(buffer.as_dataset(2)))[1].ids))
+
+import tensorflow as tf
+from tests.twin import example
+from trajectory_tools import callbacks, datasets
+
+calls, advance = [], callbacks._advance
+callbacks._advance = lambda key: calls.append(None) or advance(key)
+buffer = example()
+resting = iter(buffer.as_dataset(2))
+busy = [
+    iter(dataset.repeat().prefetch(10_000_000))
+    for dataset in (
+        buffer.as_dataset(2),
+        example(priorities=tt.Prioritized()).as_dataset(2),
+        datasets.single_pass(buffer, tt.Windows(2), 2),
+        datasets.rows(buffer),
+        buffer.as_dataset(2).ignore_errors(),
+    )
+]
+for iterator in (resting, *busy):
+    next(iterator)
+assert calls
+"""
+
+
+def test_iterators_leave_nothing_behind():
+    before = len(callbacks._iterators)
+    for _ in range(10):
+        next(iter(example().as_dataset(2)))
+        gc.collect()
+    assert len(callbacks._iterators) <= before + 2
+
+
+def test_an_iterator_that_opens_during_the_closing_is_closed(monkeypatch):
+    dataset, opened = example().as_dataset(2), []
+
+    def open_one(_):
+        opened.append(iter(dataset))
+        with pytest.raises(tf.errors.CancelledError):
+            next(opened[-1])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(callbacks, "_iterators", {})
+        patch.setattr(callbacks, "time", SimpleNamespace(sleep=open_one))
+        callbacks._close_all()
+    assert len(opened) == 1
+    assert len(next(iter(dataset))[1].ids) == 2
+
+
+def test_open_iterators_stop_calling_python_before_the_process_exits(pytestconfig):
+    done = subprocess.run(
+        [sys.executable, "-c", OPEN_AT_EXIT],
+        cwd=pytestconfig.rootpath,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.stdout.splitlines() == [
+        "calls since closing: 0",
+        "the old iterator fails",
+        "a new one gives 2",
+    ]
+    assert done.returncode == 0
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,345 @@
+"""`RayDriver` on real Ray processes. An actor takes seconds to start, so each test does a lot."""
+
+import collections
+import ipaddress
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import cloudpickle
+import keras
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+import tf_keras
+from mpe2 import simple_spread_v4
+from ray.cluster_utils import Cluster
+from tf_agents.agents import DqnAgent
+from tf_agents.networks.q_network import QNetwork
+
+import trajectory_tools as tt
+from tests.toys import Counter
+from trajectory_tools import collectors, datasets
+from trajectory_tools.collectors.remote import cluster as ray_cluster
+from trajectory_tools.collectors.remote import weights as ray_weights
+from trajectory_tools.collectors.remote.cluster import ray
+from trajectory_tools.collectors.remote.pace import Pace
+from trajectory_tools.schema.rows import ENDS, JOINT
+
+PATIENCE = 150
+CYCLES = 37
+
+
+def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_on_loopback(processes):
+    hosts = []
+    for process in filter(alive, [psutil.Process(), *processes]):
+        assert not any(word.endswith("dashboard.py") for word in process.cmdline())
+        for connection in process.net_connections():
+            if connection.status == psutil.CONN_LISTEN:
+                hosts.append(ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")))
+    assert hosts and all(host.is_loopback for host in hosts)
+
+
+def spread(agents=2):
+    kwargs = {"N": agents, "max_cycles": CYCLES}
+    return collectors.make_env(simple_spread_v4, num_envs=2, env_kwargs=kwargs)
+
+
+def dqn(env, agent):
+    specs = env.time_step_spec(agent), env.action_spec(agent)
+    network = QNetwork(specs[0].observation, specs[1], fc_layer_params=())
+    return DqnAgent(*specs, network, tf_keras.optimizers.Adam(), epsilon_greedy=0.0), network
+
+
+def linear(library, inputs, outputs=5):
+    return library.Sequential([library.Input((inputs,)), library.layers.Dense(outputs)])
+
+
+def prefer(model, action):
+    kernel, bias = model.get_weights()
+    model.set_weights([0 * kernel, 100 * np.eye(len(bias), dtype=np.float32)[action]])
+
+
+class Tape:
+    """A sink that keeps each agent's rows."""
+
+    def __init__(self):
+        self.blocks = collections.defaultdict(list)
+
+    def add_block(self, agent, block):
+        self.blocks[agent].append(block)
+
+    def take(self, field):
+        blocks, self.blocks = self.blocks, collections.defaultdict(list)
+        return {
+            agent: np.concatenate(
+                [
+                    getattr(b.layout.unflatten(b.leaves), field)[b.marks["flags"] & ENDS == 0]
+                    for b in own
+                ]
+            )
+            for agent, own in blocks.items()
+            if agent is not JOINT
+        }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settings():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray leaves one in ~/.ray.
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent.parent), prepend=os.pathsep)
+        yield
+
+
+class TestTwoNodes:
+    @pytest.fixture(scope="class")
+    def address(self):
+        with ray_cluster.loopback():
+            cluster = Cluster()
+            try:
+                for _ in range(2):
+                    cluster.add_node(num_cpus=1, **ray_cluster.NODE_OPTIONS)
+                yield cluster.address
+            finally:
+                ray.shutdown()
+                cluster.shutdown()
+
+    @pytest.mark.parametrize("mode", ["blocks", "shards"])
+    def test_a_killed_actor_loses_no_reported_episode(self, address, mode, tmp_path):
+        buffers = tt.AgentBuffers(1_000_000)
+        where = {"buffers": buffers} if mode == "blocks" else {"directory": tmp_path}
+        with collectors.RayDriver(spread(), address=address, **where) as driver:
+            assert len({actor.node for actor in driver.actors}) == 2
+            assert list(buffers) == (["agent_0", "agent_1"] if mode == "blocks" else [])
+            assert_on_loopback(psutil.Process().children(recursive=True))
+            results = [driver.run(steps=4 * CYCLES + 19)]  # Leaves episodes open.
+            assert results[0].steps == 4 * CYCLES + 20
+
+            before = driver.actors[0]
+            driver.start()
+            until(lambda: driver.actors[0].steps > before.steps)
+            os.kill(before.pid, signal.SIGKILL)
+            until(lambda: driver.actors[0].restarts)
+            results.append(driver.stop())
+            results.append(driver.run(episodes=9))  # Some are owed by the replacement.
+            assert results[-1].episodes == 9
+            assert [actor.restarts for actor in driver.actors] == [1, 0]
+            assert driver.steps == sum(result.steps for result in results)
+            processes = [psutil.Process(actor.pid) for actor in driver.actors]
+        until(lambda: not any(map(alive, processes)))
+
+        source = buffers if mode == "blocks" else tt.load(tmp_path)
+        assert tt.check(buffers if mode == "blocks" else tmp_path) == []
+        told = [episode for result in results for episode in result.finished]
+        assert len({episode.id for episode in told}) == len(told)
+        assert {episode.env for episode in told} == {0, 1, 2, 3}
+        for agent in ("agent_0", "agent_1"):
+            ring = source[agent].store.ring
+            block = ring.read(np.arange(ring.oldest, ring.written))
+            rows, marks = block.layout.unflatten(block.leaves), block.marks
+            assert len(set(marks[["episode", "step"]].tolist())) == len(marks)
+            starts = rows.observation[marks["step"] == 0]
+            assert len(np.unique(starts, axis=0)) == len(starts)  # No seed was used twice.
+            for episode in told:
+                own = marks["episode"] == episode.id
+                assert marks["step"][own].tolist() == list(range(CYCLES + 1))
+                assert rows.reward[own].sum() == pytest.approx(episode.returns[agent], rel=1e-4)
+            whole = datasets.single_pass(source[agent], tt.Episodes(), 4096)
+            lengths = np.concatenate([info.mask.numpy().sum(axis=1) for _, info in whole])
+            assert set(lengths) == {CYCLES + 1}  # No cut episode was joined to another.
+            assert len(lengths) == len(told) if mode == "blocks" else len(lengths) >= len(told)
+        assert source.sample(tt.Transitions(), 8, aligned=True)
+
+    def test_every_kind_of_policy_follows_publish(self, address):
+        env, tape = spread(6), Tape()
+        size = env.observation_spec("agent_0").shape[0]
+        new, old, inner = linear(keras, size), linear(tf_keras, size), linear(keras, size)
+        stock, network = dqn(env, "agent_2")
+        table = np.zeros(1, np.int64)
+        policies = [
+            collectors.Actor(new),
+            collectors.EpsilonGreedy(collectors.Critic(old), lambda step: float(step >= 10**6)),
+            stock.collect_policy,
+            lambda observations: table.repeat(len(observations)),
+            tf.function(lambda observations: inner(observations)),
+            None,
+        ]
+
+        def train(action):
+            table[0] = action
+            for model in (new, old, inner, network.layers[-1]):
+                prefer(model, action)
+
+        def actions():
+            return [set(own.tolist()) for own in tape.take("action").values()]
+
+        by_agent = dict(zip(env.agents, policies))
+        with collectors.RayDriver(env, by_agent, tape, address=address, actors=1) as driver:
+            for action in (3, 1):
+                train(action)
+                driver.run(steps=80)
+                assert actions() == [{action}] * 5 + [set(range(5))]
+            driver.publish()
+            driver.publish()
+            assert driver.actors[0].staleness == 2
+
+            driver.start()
+            train(4)
+            driver.publish()
+            until(lambda: driver.actors[0].staleness == 0)
+            driver.stop()
+            assert [own[-1] for own in tape.take("action").values()][:5] == [4] * 5
+
+            driver.steps = 10**6
+            driver.run(steps=80)
+            assert actions()[1] == set(range(5))
+            driver.run(steps=80, deterministic=True)
+            assert actions()[1] == {4}
+
+    def test_an_actor_with_no_place_is_an_error(self, address):
+        with pytest.raises(TimeoutError, match="did not start"):
+            collectors.RayDriver(
+                Counter, address=address, actor_options={"num_cpus": 9}, start_timeout=0.2
+            )
+        assert not ray.is_initialized()
+
+
+def test_one_actor_on_a_ray_of_its_own(tmp_path):
+    def fail(_):
+        if (tmp_path / "raise").exists():
+            raise ZeroDivisionError("the pole fell off")
+        if (tmp_path / "die").exists():
+            os._exit(1)
+
+    def factory(env):
+        model, lock = linear(keras, 3, 3), threading.Lock()
+        return lambda observations: lock and model(observations)
+
+    def length(seed, episode):
+        return 900 if (seed, episode) == (1, 0) else 3
+
+    env = collectors.make_env(lambda: Counter(length, fail), num_envs=2)
+    with pytest.raises(TypeError, match="policy_factory"):
+        collectors.RayDriver(env, factory(env))
+    buffers, earlier = tt.AgentBuffers(), set(psutil.Process().children(recursive=True))
+    with collectors.RayDriver(
+        env, None, buffers, actors=1, policy_factory=factory, max_restarts=1,
+        samples_per_insert=4, warmup_steps=100, slack_steps=20,
+    ) as driver:  # fmt: skip
+        processes = set(psutil.Process().children(recursive=True)) - earlier
+        assert_on_loopback(processes)
+
+        # The long episode started second, so it counts, although it spans many orders.
+        driver.start(episodes=2)
+        while driver.wait_to_sample(400, PATIENCE):
+            pass
+        assert sorted(driver.stop().lengths) == [3, 900]
+
+        driver.start()
+        with pytest.raises(RuntimeError, match="stop"):
+            driver.run(steps=1)
+        for batch in range(1, 30):
+            assert driver.wait_to_sample(400, PATIENCE)
+            needed = 100 + (8 + batch) * 100  # The 903 steps above allowed 8 batches.
+            assert needed <= driver.steps <= needed + 20 + 2
+        driver.stop()  # While the actor is held back.
+        assert not driver.wait_to_sample(400, PATIENCE)
+
+        stop = threading.Event()
+        stop.set()
+        assert driver.run(stop=stop).steps == driver.run(episodes=0).steps == 0
+        cut_short = driver.run(steps=10, episodes=1000)
+        assert cut_short.steps == 10
+        assert len(buffers["agent"]) > driver.steps
+
+        (tmp_path / "raise").touch()
+        with pytest.raises(ZeroDivisionError, match=r"(?s)in fail.*the pole fell off"):
+            driver.run(steps=10)
+        driver.start()
+        with pytest.raises(ZeroDivisionError, match="in fail"):
+            driver.wait_to_sample(10**6, PATIENCE)
+        driver.stop()
+        (tmp_path / "raise").unlink()
+        assert driver.run(episodes=5).episodes == 5
+        assert tt.check(buffers) == []
+
+        (tmp_path / "die").touch()
+        with pytest.raises(RuntimeError, match="died 2 times"):
+            driver.run(steps=10)
+    assert not ray.is_initialized()
+    until(lambda: not any(map(alive, processes)))
+    with pytest.raises(ValueError, match="closed"):
+        driver.run(steps=1)
+
+
+def test_weights_are_assigned_in_place():
+    model, epsilon = linear(keras, 3), tf.Variable(0.5)
+    ours = {"a": collectors.EpsilonGreedy(collectors.Critic(model), epsilon)}
+    theirs = cloudpickle.loads(cloudpickle.dumps(ours))
+    traced = tf.function(theirs["a"].policy.model).get_concrete_function(tf.zeros((1, 3)))
+    prefer(model, 2)
+    epsilon.assign(0.25)
+    ray_weights.assign(theirs, ray_weights.read(ours))
+    assert traced(tf.zeros((1, 3)))[0, 2] == 100 and theirs["a"].epsilon == 0.25
+    with pytest.raises(ValueError, match="same structure"):
+        ray_weights.assign(linear(keras, 4), ray_weights.read(model))
+    with pytest.raises(ValueError, match="no weights yet"):
+        ray_weights.read(keras.Sequential([keras.layers.Dense(2)]))
+
+
+def test_a_request_larger_than_the_slack_makes_room_for_itself():
+    pace = Pace(0.5, warmup=10, slack=0)
+    pace.set_running(True)
+    with pytest.raises(TimeoutError):
+        pace.take(100, 0)
+    assert pace.room(0) == 10
+    learner = threading.Thread(target=pace.take, args=(100, PATIENCE))
+    learner.start()
+    until(lambda: pace.room(0) == 210)
+    pace.set_running(False)
+    learner.join(PATIENCE)
+    assert not learner.is_alive()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"actors": 0},
+        {"samples_per_insert": 0},
+        {"slack_steps": -1},
+        {"writer_options": {"compression": "gzip"}},
+        {"directory": "unused", "writer_options": {"overwrite": True}},
+    ],
+)
+def test_bad_arguments_start_nothing(options):
+    with pytest.raises(ValueError):
+        collectors.RayDriver(Counter, **options)
+    assert not ray.is_initialized()
+
+
+def test_without_ray_the_message_names_the_extra():
+    code = (
+        "import sys\nsys.modules['ray'] = None; import trajectory_tools.collectors.remote.cluster"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=PATIENCE)
+    assert b"`ray` extra" in done.stderr

@@ -1,0 +1,1 @@
+"""What a source holds: its episodes, its faults and pictures of it."""

@@ -1,0 +1,1 @@
+"""The way between NumPy and TensorFlow: tf.data, ops in `tf.function`, and private names."""

@@ -1,0 +1,1 @@
+"""`ReplayBuffer` and `AgentBuffers`, and their saves."""

@@ -1,0 +1,134 @@
+"""`AgentBuffers`: a replay buffer for each agent, and the stream that aligns them."""
+
+import os
+import zlib
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+from trajectory_tools.bridge import in_graph
+from trajectory_tools.buffers.replay_buffer import ReplayBuffer
+from trajectory_tools.buffers.saveable import Saveable
+from trajectory_tools.buffers.saving import Saved
+from trajectory_tools.schema import display
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.rows import JOINT, Block, choose_agents
+from trajectory_tools.store.priorities import Prioritized
+from trajectory_tools.store.store import Store
+from trajectory_tools.views.joint import JointReader
+from trajectory_tools.views.reader import EVERYTHING, Batch
+from trajectory_tools.views.view import View
+
+
+class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
+    """A mapping from agent to `ReplayBuffer`, each made with these arguments.
+
+    A driver, `load` or `restore` declares the agents. Until then any name gives a buffer to fill
+    by hand, which is listed from its first row.
+    """
+
+    def __init__(
+        self,
+        capacity: int = 100_000,
+        seed: int | None = 0,
+        *,
+        priorities: Prioritized | None = None,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.seed, self.priorities = seed, priorities
+        self._joint = ReplayBuffer(None, capacity, seed, priorities=priorities, directory=directory)
+        self.capacity, self.directory = self._joint.capacity, self._joint.store.directory
+        self._buffers: dict[Hashable, ReplayBuffer] = {}
+        self._declared = False
+
+    def __getitem__(self, agent: Hashable) -> ReplayBuffer:
+        if self._declared and agent not in self:
+            raise KeyError(f"there is no agent {agent!r}; the agents are {list(self)}")
+        return self._buffer(agent)
+
+    def _buffer(self, agent: Hashable) -> ReplayBuffer:
+        if agent is JOINT:
+            return self._joint
+        if agent not in self._buffers:
+            seed = None if self.seed is None else self.seed << 32 | zlib.crc32(repr(agent).encode())
+            self._buffers[agent] = ReplayBuffer(
+                None,
+                self.capacity,
+                seed,
+                priorities=self.priorities,
+                directory=self.directory,
+                agent=agent,
+            )
+        return self._buffers[agent]
+
+    def __contains__(self, agent: object) -> bool:
+        return agent in self._buffers and self._buffers[agent].store.ring is not None
+
+    def get(self, agent: Hashable, default: Any = None) -> Any:
+        return dict(self).get(agent, default)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter([agent for agent in list(self._buffers) if agent in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    # Buffers are compared by identity, as checkpoints need.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def add_block(self, agent: Hashable, block: Block) -> None:
+        """How a driver writes."""
+        self.store_for(agent).add_block(block)
+
+    def store_for(self, agent: Hashable) -> Store:
+        self._declared = True
+        return self._buffer(agent).store
+
+    def sample(
+        self,
+        view: View,
+        batch_size: int,
+        *,
+        agents: Collection[Hashable] | None = None,
+        aligned: bool = False,
+    ) -> Batch:
+        """Draws `(items, info)`, both dicts by agent; if `aligned`, from the same steps for all."""
+        known = list(self)
+        if not known:
+            raise ValueError("the buffers are empty and know no agent yet. Collect first.")
+        chosen = choose_agents(known, agents)
+        if not aligned:
+            batches = [self[agent].sample(view, batch_size) for agent in chosen]
+            return tuple(dict(zip(chosen, halves)) for halves in zip(*batches))
+        whole_number("batch_size", batch_size)
+        readers, key = self._joint.store.readers, (view, len(known), *chosen)
+        if key not in readers:
+            stores = {agent: self[agent].store for agent in known}
+            readers[key] = JointReader(self._joint.store, stores, view, EVERYTHING, chosen)
+        return readers[key].draw(batch_size)
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Sets the priorities of joint items. Each agent's own are set on its buffer."""
+        return in_graph.update_priorities(self._joint.store, ids, priorities)
+
+    def clear(self) -> None:
+        for store in self.stores().values():
+            store.clear()
+
+    def stores(self) -> dict[Hashable, Store]:
+        """Each agent's store, then the joint stream's if there is one."""
+        agents = [*self, *([] if self._joint.store.ring is None else [JOINT])]
+        return {agent: self._buffer(agent).store for agent in agents}
+
+    def stores_for(self, agents: list[Hashable]) -> list[Store]:
+        return [self._buffer(agent).store for agent in agents]
+
+    def _restore(self, saved: Saved) -> None:
+        super()._restore(saved)
+        self._declared = self._declared or bool(self.stores())
+
+    def __repr__(self) -> str:
+        return f"<AgentBuffers: rows { ({agent: len(buffer) for agent, buffer in self.items()}) }>"
+
+    def _repr_html_(self) -> str:
+        return display.stores_table(self.stores())

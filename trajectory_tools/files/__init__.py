@@ -1,1 +1,0 @@
-"""Experience on disk: TF-Agents' TFRecord format, RLDS and Minari."""

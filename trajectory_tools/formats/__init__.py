@@ -1,0 +1,1 @@
+"""Experience on disk. Every format follows the protocol in `format.py`."""

@@ -1,0 +1,1 @@
+"""TFRecord shards, ours and TF-Agents'."""

@@ -1,0 +1,125 @@
+"""`tf.train.Example` bytes to tensors, a block at a time, with TensorFlow ops only."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools.formats.tfrecord import sidecar
+from trajectory_tools.formats.tfrecord.encoder import MARKS, MARKS_KEY, VERSION
+from trajectory_tools.formats.tfrecord.sidecar import Sidecar
+from trajectory_tools.schema.specs import Array, Layout, Spec
+
+_JPEG_START = b"\xff\xd8\xff\xe0\x00\x10JFIF"
+
+
+def decode(payloads: Any, kind: Sidecar, fields: tuple[int, ...] | None = None) -> list[Any]:
+    """The leaves `[rows, ...]`, or just these `fields`. Our own files add a last one, the marks."""
+    names, specs = kind.layout.names, kind.layout.specs
+    chosen = range(len(names)) if fields is None else fields
+    features = {f"{i}": _feature(specs[i]) for i in chosen if specs[i].size}
+    keys = [names[int(i)] for i in features]
+    if kind.ours:
+        features["marks"] = ([len(MARKS)], tf.int64)
+        keys.append(MARKS_KEY)
+    parsed = tf.raw_ops.ParseExampleV2(  # tf.io.parse_example refuses some names that files use.
+        serialized=payloads,
+        names=tf.constant([], tf.string),
+        sparse_keys=tf.constant([], tf.string),
+        ragged_keys=tf.constant([], tf.string),
+        dense_keys=keys,
+        dense_defaults=[tf.constant([], dtype) for _, dtype in features.values()],
+        dense_shapes=[shape for shape, _ in features.values()],
+        num_sparse=0,
+        sparse_types=[],
+        ragged_value_types=[],
+        ragged_split_types=[],
+    )
+    found = dict(zip(features, parsed.dense_values))
+    count = tf.shape(payloads)[0]
+    leaves = [_leaf(found.get(f"{i}"), specs[i], count, not kind.ours) for i in chosen]
+    if not kind.ours:
+        return leaves
+    newer = f"the file's format is newer than version {VERSION}. Upgrade trajectory-tools."
+    with tf.control_dependencies(
+        [tf.Assert(tf.reduce_all(found["marks"][:, 0] <= VERSION), [newer])]
+    ):
+        return [*leaves, tf.identity(found["marks"])]
+
+
+def _feature(spec: Spec) -> tuple[list[int], Any]:
+    stored = sidecar.portable(spec)
+    if stored is None:
+        return list(spec.shape), tf.string
+    if stored.dtype in (np.float32, np.int64):
+        return list(spec.shape), tf.as_dtype(stored.dtype)
+    return [], tf.string
+
+
+def _may_be_jpeg(spec: Spec) -> bool:
+    return spec.dtype == np.uint8 and len(spec.shape) == 3
+
+
+def _leaf(values: Any, spec: Spec, count: Any, foreign: bool) -> Any:
+    dtype = tf.string if spec.is_text else tf.as_dtype(spec.dtype)
+    if values is None:
+        return tf.zeros([count, *spec.shape], dtype)
+    stored = sidecar.portable(spec)
+    if stored is None:
+        return values
+
+    def raw() -> Any:
+        return tf.reshape(tf.io.decode_raw(values, stored.dtype), [count, *spec.shape])
+
+    def jpeg() -> Any:
+        return tf.map_fn(_jpeg(spec), values, fn_output_signature=tf.TensorSpec(spec.shape, dtype))
+
+    if foreign and _may_be_jpeg(spec):  # The spec does not say whether images were compressed.
+        start = tf.strings.substr(values[0], 0, len(_JPEG_START))
+        compressed = (tf.strings.length(values[0]) != spec.nbytes) | (start == _JPEG_START)
+        values = tf.cond(compressed, jpeg, raw)
+    elif values.dtype == tf.string:
+        values = raw()
+    if values.dtype != dtype:
+        values = tf.cast(values, dtype) if dtype == tf.bool else tf.bitcast(values, dtype)
+    return tf.ensure_shape(values, [None, *spec.shape])
+
+
+def _jpeg(spec: Spec) -> Callable[[Any], Any]:
+    def image(payload: Any) -> Any:
+        fits = tf.reduce_all(tf.image.extract_jpeg_shape(payload) == spec.shape)
+        with tf.control_dependencies([tf.Assert(fits, [f"an image is not {spec}"])]):
+            return tf.ensure_shape(tf.io.decode_jpeg(payload), spec.shape)
+
+    return image
+
+
+def least_record_bytes(layout: Layout) -> int:
+    """No record of this layout is shorter. Checked first, it bounds what parsing allocates."""
+    numbers = [spec for spec in layout.specs if not _may_be_jpeg(spec)]
+    images = sum(spec.size for spec in layout.specs if _may_be_jpeg(spec))
+    return sum(spec.size for spec in numbers) + images // 1000
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(kind: Sidecar, fields: tuple[int, ...] | None) -> Any:
+    function = tf.function(lambda payloads: decode(payloads, kind, fields), autograph=False)
+    with tf.init_scope():
+        return function.get_concrete_function(tf.TensorSpec([None], tf.string))
+
+
+def to_arrays(
+    path: str, payloads: list[bytes], kind: Sidecar, fields: tuple[int, ...] | None = None
+) -> list[Array]:
+    """`decode`, eagerly, with errors that name the file."""
+    mismatch = f"{path}: its records do not match its {sidecar.SUFFIX} file"
+    if min(map(len, payloads)) < least_record_bytes(kind.layout):
+        raise ValueError(f"{mismatch}: they are too short for the shapes in it")
+    try:
+        with tf.init_scope():
+            return [np.asarray(leaf) for leaf in _compiled(kind, fields)(tf.constant(payloads))]
+    except tf.errors.InvalidArgumentError as error:
+        cause = error.message.split("\n\t")[0].splitlines()[-1]
+        raise ValueError(f"{mismatch}: {cause}") from None

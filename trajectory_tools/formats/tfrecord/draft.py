@@ -1,0 +1,228 @@
+"""A writer's next commit: cuts rows into shards, where no reader sees them yet.
+
+Each stream has shards of its own, so rows are always in stream order and an open episode can be
+flushed like any other. A local shard is made on the stage, and later commits append to it. An
+object store appends by copying the whole object, so a remote shard is written once, in its place.
+"""
+
+import contextlib
+import dataclasses
+import gzip
+import secrets
+import shutil
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.formats.destination import Destination
+from trajectory_tools.formats.tfrecord import encoder, manifest, records, runs, sidecar
+from trajectory_tools.formats.tfrecord.manifest import Entry, Manifest
+from trajectory_tools.schema.rows import JOINT, STARTS, Block
+from trajectory_tools.schema.specs import Array, Layout
+
+SHARD_BYTES = 128 << 20
+_ENCODE_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
+
+
+class Options(NamedTuple):
+    folder: str
+    writer: str
+    shard_bytes: int
+    keep_bytes: int | None
+    is_gzip: bool
+
+
+class Declared(NamedTuple):
+    """What each shard of an agent is made with."""
+
+    layout: Layout
+    sidecar: bytes
+    checksum: int
+
+
+@dataclasses.dataclass
+class Stream:
+    number: int
+    parts: int = 0
+    position: int = 0
+    shard: str | None = None  # The one being filled.
+
+
+class State(NamedTuple):
+    """All that a commit changes in a writer, so that one assignment can adopt it."""
+
+    manifest: Manifest
+    streams: Mapping[tuple[Hashable, int], Stream]  # By agent and lane.
+    progress: Mapping[Hashable, int]  # The writer's own count of each agent's rows.
+
+
+class Draft:
+    def __init__(
+        self,
+        options: Options,
+        destination: Destination,
+        agents: Mapping[Hashable, Declared],
+        before: State,
+    ) -> None:
+        self._options, self._destination = options, destination
+        self._agents, self._before = agents, before
+        self._is_remote = paths.is_url(options.folder)
+        # Entries on pages are finished. The others are in the order of their last writes.
+        self._pages = before.manifest.pages if options.keep_bytes is None else ()
+        unpaged = before.manifest.shards[len(self._pages) * manifest.PAGE_ENTRIES :]
+        self._shards = {entry.path: entry for entry in unpaged}
+        self._streams = {key: dataclasses.replace(own) for key, own in before.streams.items()}
+        self._numbered = before.manifest.streams
+        self._homes: dict[str, str] = {}  # Where each new shard is being written.
+        self._files, self._open_shard = contextlib.ExitStack(), ""  # One is open at a time.
+        self._file: Any = None
+        self.progress = dict(before.progress)
+        self.rows = self.joint_rows = 0
+        self.created: list[str] = []  # Shards and sidecars.
+        self.obsolete: list[str] = []  # Files to remove once this is committed.
+
+    def write(self, agent: Hashable, block: Block) -> None:
+        """Appends a declared agent's rows, which are sorted by lane."""
+        step = max(_ENCODE_BYTES // (block.layout.row_bytes + 128), 1)
+        for at in range(0, len(block.marks), step):
+            part = block.take(slice(at, at + step))
+            lanes, firsts, counts = np.unique(
+                part.marks["lane"], return_index=True, return_counts=True
+            )
+            streams = [self._stream(agent, lane) for lane in lanes.tolist()]
+            offsets = np.array([stream.position for stream in streams]) - firsts
+            payloads = encoder.encode(part, np.arange(len(part.marks)) + offsets.repeat(counts))
+            starts = part.marks["flags"] & STARTS != 0
+            for stream, first, stop in zip(streams, firsts.tolist(), (firsts + counts).tolist()):
+                self._extend(agent, stream, payloads[first:stop], starts[first:stop])
+        if agent is JOINT:
+            self.joint_rows += len(block.marks)
+        else:
+            self.rows += len(block.marks)
+
+    def write_empty(self, agent: Hashable) -> None:
+        """Keeps the name and the spec of an agent that has no rows."""
+        self._new_shard(agent, self._stream(agent, 0), True)
+
+    def _stream(self, agent: Hashable, lane: int) -> Stream:
+        if (agent, lane) not in self._streams:
+            self._streams[agent, lane] = Stream(self._numbered)
+            self._numbered += 1
+        return self._streams[agent, lane]
+
+    def _extend(
+        self, agent: Hashable, stream: Stream, payloads: list[bytes], starts: Array
+    ) -> None:
+        """A shard ends at its size limit, or at an episode's end in its last quarter."""
+        limit = self._options.shard_bytes
+        if self._options.keep_bytes is not None:
+            limit = min(limit, self._options.keep_bytes // (4 * len(self._streams)))
+        sizes = np.fromiter(map(len, payloads), np.int64, len(payloads)) + records.FRAME_BYTES
+        at = 0
+        while at < len(payloads):
+            entry = self._shards.get(stream.shard or "")
+            if entry is None or (self._is_remote and entry.path != self._open_shard):
+                entry = self._new_shard(agent, stream, starts[at])
+            window = sizes[at : at + limit // records.FRAME_BYTES + 1]
+            after = entry.bytes + np.cumsum(window)
+            full = (after > limit) | (
+                starts[at : at + len(window)] & (after - window > 0.75 * limit)
+            )
+            full[0] &= entry.rows > 0
+            count = int(full.argmax()) if full.any() else len(window)
+            if count:
+                self._append(entry, payloads[at : at + count])
+            at, stream.position = at + count, stream.position + count
+            if at < len(payloads):
+                stream.shard = None
+
+    def _append(self, entry: Entry, payloads: list[bytes]) -> None:
+        data = records.frame(payloads)
+        if self._options.is_gzip:
+            data = gzip.compress(data, compresslevel=1, mtime=0)
+        if entry.path != self._open_shard:
+            self._open(entry.path, "ab")
+            if self._file.tell() != entry.bytes:
+                raise OSError(f"{entry.path} was changed or removed while it was being written")
+        self._file.write(data)
+        del self._shards[entry.path]
+        self._shards[entry.path] = dataclasses.replace(
+            entry, rows=entry.rows + len(payloads), bytes=entry.bytes + len(data)
+        )
+
+    def _open(self, shard: str, mode: str) -> None:
+        self.close_file()
+        path = self._homes.get(shard, paths.join(self._options.folder, shard))
+        self._file = self._files.enter_context(filesystem.opened(path, mode))
+        self._open_shard = shard
+
+    def close_file(self) -> None:
+        self._open_shard = ""
+        self._files.close()
+
+    def _new_shard(self, agent: Hashable, stream: Stream, starts_episode: bool) -> Entry:
+        options, declared = self._options, self._agents[agent]
+        while True:  # A file that no manifest lists may have the name.
+            numbers = f"{stream.number:05}-{stream.parts:05}"
+            if self._is_remote:  # An upload that failed or stalled may yet arrive, under its name.
+                numbers += f".{secrets.token_hex(4)}"
+            name = runs.shard_name(agent, options.writer, numbers, options.is_gzip)
+            stream.parts += 1
+            home = paths.join(options.folder, name)
+            if not filesystem.exists(home) and not filesystem.exists(home + sidecar.SUFFIX):
+                break
+        if self._is_remote:
+            self._destination.doubt([name + sidecar.SUFFIX, name])
+            filesystem.make_folders(paths.parent(home))
+        else:
+            home = self._homes[name] = paths.join(self._destination.stage, str(len(self._homes)))
+        self.created += [name + sidecar.SUFFIX, name]
+        filesystem.write(home + sidecar.SUFFIX, declared.sidecar)
+        self._open(name, "wb")
+        self._file.write(b"")  # gfile creates a file at its first write.
+        stream.shard = name
+        entry = Entry(name, agent, stream.position, bool(starts_episode), spec=declared.checksum)
+        self._shards[name] = entry
+        return entry
+
+    def seal(self) -> State:
+        """Puts the new shards and pages in their places, which leaves only the manifest."""
+        self.close_file()
+        folder, new_pages = self._options.folder, []
+        if self._options.keep_bytes is not None:
+            self._drop_oldest(self._options.keep_bytes)
+        else:  # The newest entries stay, for their streams to extend.
+            finished = len(self._shards) - 2 * len(self._streams)
+            new_pages = [manifest.new_page_name() for _ in range(finished // manifest.PAGE_ENTRIES)]
+        staged = [] if self._is_remote else self.created  # Remote ones are in doubt already.
+        if staged or new_pages or self.obsolete:
+            self._destination.doubt([*staged, *new_pages, *self.obsolete])
+        for name, home in self._homes.items():
+            target = paths.join(folder, name)
+            filesystem.make_folders(paths.parent(target))
+            for suffix in (sidecar.SUFFIX, ""):
+                shutil.move(home + suffix, target + suffix)  # The folder may link to another disk.
+        paged = self._before.manifest.shards[: len(self._pages) * manifest.PAGE_ENTRIES]
+        sealed = dataclasses.replace(
+            self._before.manifest,
+            shards=(*paged, *self._shards.values()),
+            streams=self._numbered,
+            pages=(*self._pages, *new_pages),
+            commit=secrets.token_hex(8),
+        )
+        for number, name in enumerate(new_pages, len(self._pages)):
+            filesystem.write(paths.join(folder, name), manifest.page_contents(sealed, number))
+            filesystem.sync(paths.join(folder, name))
+        return State(sealed, self._streams, self.progress)
+
+    def _drop_oldest(self, keep_bytes: int) -> None:
+        self.obsolete += self._before.manifest.pages
+        excess = sum(entry.bytes for entry in self._shards.values()) - keep_bytes
+        for entry in list(self._shards.values())[:-1]:
+            if excess <= 0:
+                break
+            excess -= entry.bytes
+            del self._shards[entry.path]
+            self.obsolete += [entry.path, entry.path + sidecar.SUFFIX]

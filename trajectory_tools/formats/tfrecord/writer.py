@@ -1,0 +1,229 @@
+"""`TFRecordWriter`: experience to shards, while it is being collected."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from trajectory_tools.bridge import in_graph
+from trajectory_tools.formats.tfrecord.draft import SHARD_BYTES, Draft
+from trajectory_tools.formats.tfrecord.shard_set import ShardSet
+from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.rows import BREAK, LONE_AGENT, Block, label, whole_episode
+from trajectory_tools.schema.specs import Layout, as_array
+from trajectory_tools.store.store import Store
+
+_QUEUE_BYTES = 16 << 20
+_QUEUE_ROWS = 1 << 16
+
+
+class TFRecordWriter:
+    """An observer for `MultiAgentDriver` or a stock TF-Agents driver, and a context manager.
+
+    Args:
+        directory: Any `tf.io.gfile` path. A run that is already there is appended to.
+        overwrite: Replaces the dataset there instead, at the first flush that has a row.
+        shard_bytes: The size at which a stream moves on to its next shard.
+        keep_bytes: Deletes the oldest shards to stay under this total.
+        compression: None or "gzip". TF-Agents' loader reads only the former.
+        flush_seconds: Rows reach the files within this time. A crash loses only later ones.
+        name: Lets several writers fill one folder at once. Each needs its own.
+        metadata: Anything JSON can hold, kept in the manifest.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        shard_bytes: int = SHARD_BYTES,
+        keep_bytes: int | None = None,
+        compression: str | None = None,
+        flush_seconds: float = 5.0,
+        name: str = "",
+        metadata: dict[str, Any] | None = None,
+    ) -> None:
+        self._shards = ShardSet(
+            directory,
+            if_exists="replace" if overwrite else "append",
+            name=name,
+            shard_bytes=shard_bytes,
+            keep_bytes=keep_bytes,
+            compression=compression,
+            metadata=metadata,
+        )
+        self._flush_seconds = flush_seconds
+        self._queues: dict[Hashable, Store] = {}
+        self._withdrawn: dict[Hashable, int] = {}  # Queued rows up to here are not to be written.
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        self._overdue = self._closed = False
+        self._shards.open()
+        atexit.register(self.close)
+
+    def __call__(self, rows: Any) -> None:
+        """Takes a row, or `[lanes, ...]` rows, from a TF-Agents driver."""
+        if len(getattr(getattr(rows, "step_type", None), "shape", [0])) == 0:
+            lift = (lambda x: as_array(x)[None]) if tf.executing_eagerly() else (lambda x: x[None])
+            rows = map_leaves(lift, rows)
+        return self.add_batch(rows)
+
+    def add_batch(self, rows: Any, agent: Hashable = LONE_AGENT) -> None:
+        """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`."""
+        queue = self._queue_for(agent, rows)
+        if not tf.executing_eagerly():
+            return in_graph.write(queue, lambda rows: self.add_batch(rows, agent), rows)
+        with self._lock:
+            ring, leaves = queue.flatten(rows)
+            self._make_room(agent, len(leaves[0]))
+            return queue.add_lanes(ring, leaves)
+
+    def add_episode(self, rows: Any, agent: Hashable = LONE_AGENT) -> None:
+        """Adds `[T, ...]`: one whole episode."""
+        queue = self._queue_for(agent, rows)
+        ring, leaves = queue.flatten(rows)
+        self.add_block(
+            agent, Block(ring.layout, leaves, whole_episode(len(leaves[0])), "episodes", 1)
+        )
+
+    def add_block(self, agent: Hashable, block: Block) -> None:
+        """How `MultiAgentDriver` writes. If it raises an error, no row of the block was taken."""
+        self._check_process()
+        with self._lock:
+            queue = self._queue(agent, block.layout)
+            self._make_room(agent, min(len(block.marks), queue.capacity))
+            if len(block.marks) <= queue.capacity:
+                queue.add_block(block)
+                return
+            self.flush()
+            before = self._shards.progress
+            try:
+                self._shards.transact(lambda draft: self._pass_through(draft, agent, block))
+            except OSError:
+                if self._shards.progress is before:  # Or else it came after the commit.
+                    raise
+            finally:
+                self._withdrawn[agent] = queue.known_ring().written
+
+    def _pass_through(self, draft: Draft, agent: Hashable, block: Block) -> None:
+        """Writes a block that is larger than its queue."""
+        queue = self._queues[agent]
+        for start in range(0, len(block.marks), queue.capacity):
+            queue.add_block(block.take(slice(start, start + queue.capacity)))
+            self._write_queues(draft)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"the writer of {self._shards.directory} belongs to the process that this one was "
+                "forked from. Make a writer here, with a name= of its own."
+            )
+
+    def _queue_for(self, agent: Hashable, rows: Any) -> Store:
+        self._check_process()
+        if agent in self._queues:
+            return self._queues[agent]
+        try:
+            layout = Layout.of(rows)
+            if tf.executing_eagerly():
+                layout.flatten(rows)
+        except ValueError as error:
+            raise ValueError(f"{label(agent)}{error}") from None
+        return self._queue(agent, layout)
+
+    def _queue(self, agent: Hashable, layout: Layout) -> Store:
+        with self._lock:
+            if agent not in self._queues:
+                self._check_open()
+                self._shards.declare(agent, layout)
+                rows = min(max(_QUEUE_BYTES // max(layout.row_bytes, 1), 1024), _QUEUE_ROWS)
+                queue = Store(rows, agent=agent)
+                queue.declare(layout)
+                self._withdrawn[agent], self._queues[agent] = 0, queue
+            self._queues[agent].declare(layout)
+            return self._queues[agent]
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"the writer of {self._shards.directory} is closed")
+
+    def _first_waiting(self, agent: Hashable, progress: Mapping[Hashable, int]) -> int:
+        return max(progress.get(agent, 0), self._withdrawn[agent])
+
+    def _make_room(self, agent: Hashable, count: int) -> None:
+        self._check_open()
+        queue = self._queues[agent]
+        if count > queue.capacity:
+            queue.refuse(
+                f"a writer takes at most {queue.capacity:,} of these lanes, found {count:,}"
+            )
+        waiting = queue.known_ring().written - self._first_waiting(agent, self._shards.progress)
+        if self._overdue or waiting + count > queue.capacity:
+            self.flush()
+        if self._timer is None:
+            self._timer = threading.Timer(self._flush_seconds, self._flush_on_time)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _flush_on_time(self) -> None:
+        self._overdue = True  # If this fails, the next write tries again and raises.
+        with self._lock, contextlib.suppress(OSError):
+            if not self._closed:
+                self.flush()
+
+    def flush(self) -> None:
+        """Makes every row so far readable. If it fails, the rows stay queued for the next try."""
+        self._check_process()
+        with self._lock:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+            if self._closed:
+                self.close()
+                return
+            self._shards.transact(self._write_queues)
+            self._overdue = False
+
+    def _write_queues(self, draft: Draft) -> None:
+        for agent, queue in self._queues.items():
+            ring = queue.known_ring()
+            ids = np.arange(self._first_waiting(agent, draft.progress), ring.written)
+            block = ring.read(ring.in_stream_order(ids))
+            # A row that left the queue is on disk, so its loss breaks nothing.
+            block.marks["flags"] &= ~np.uint8(BREAK)
+            draft.write(agent, block)
+            draft.progress[agent] = ring.written
+
+    def close(self) -> None:
+        """Flushes, and frees the folder. If it fails, calling it again writes what is left."""
+        if os.getpid() != self._process:  # The rows are the parent's to write.
+            return
+        with self._lock:
+            self._closed = True
+            atexit.unregister(self.close)
+            if self._timer is not None:
+                self._timer.cancel()
+            try:
+                if self._has_waiting_rows():
+                    self._shards.open()
+                    self._shards.transact(self._write_queues)
+            finally:
+                self._shards.close()
+
+    def _has_waiting_rows(self) -> bool:
+        return any(
+            queue.known_ring().written > self._first_waiting(agent, self._shards.progress)
+            for agent, queue in self._queues.items()
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Buffers and files as one kind of thing: opening, loading and exporting."""
