@@ -1,13 +1,13 @@
 """Ground truth from the environment, stored beside the observation that it describes."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from trajectory_tools.schema.nests import map_leaves
-from trajectory_tools.schema.specs import Layout, Spec
+from trajectory_tools.schema.specs import Layout, Nest, Spec, SpecNest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +18,8 @@ class Labels:
     Where the function returns None, the label is zeros and `policy_info["has_label"]` is false.
     """
 
-    function: Callable[[Any, Hashable], Any]
-    like: Any
+    function: Callable[[Any, Any], Nest | None]
+    like: Nest
 
     def layout(self) -> Layout:
         def typed(value: Any) -> Any:
@@ -27,5 +27,5 @@ class Labels:
 
         return Layout.of(map_leaves(typed, self.like), outer_rank=0)
 
-    def extras(self) -> dict[str, Any]:
+    def extras(self) -> dict[str, SpecNest]:
         return {"has_label": Spec((), np.dtype(bool)), "label": self.layout().spec}

@@ -1,6 +1,7 @@
 """The limits, progress bar and Ctrl-C of a run."""
 
 import contextlib
+import math
 import signal
 import sys
 import threading
@@ -9,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+from trajectory_tools.schema.arguments import whole_number
+
 
 class StopFlag(Protocol):
     """A `threading.Event` or a `multiprocessing.Event`."""
@@ -16,12 +19,16 @@ class StopFlag(Protocol):
     def is_set(self) -> bool: ...
 
 
-def check_limits(steps: int | None, episodes: int | None, stop: StopFlag | None) -> None:
+def checked_limit(name: str, limit: int | None) -> int | None:
+    return None if limit is None else whole_number(name, limit, least=0, most=None)
+
+
+def checked_limits(
+    steps: int | None, episodes: int | None, stop: StopFlag | None
+) -> tuple[int | None, int | None]:
     if steps is None and episodes is None and stop is None:
         raise ValueError("a run needs an end: pass steps, episodes or stop")
-    for name, limit in (("steps", steps), ("episodes", episodes)):
-        if limit is not None and (isinstance(limit, bool | str) or limit < 0 or limit % 1 != 0):
-            raise ValueError(f"{name} must be a whole number from 0 up, found {limit!r}")
+    return checked_limit("steps", steps), checked_limit("episodes", episodes)
 
 
 class Progress:
@@ -31,8 +38,12 @@ class Progress:
         self._by_episodes = steps is None and episodes is not None
         self._total = episodes if self._by_episodes else steps
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-        hidden = not watched if shown is None else not shown
-        self._due = float("inf") if hidden else time.monotonic() + (shown is None)
+        if shown:
+            self._due = time.monotonic()
+        elif shown is None and watched:
+            self._due = time.monotonic() + 1
+        else:
+            self._due = math.inf
         self._bar: Any = None
 
     def update(self, steps: int, episodes: int) -> None:
@@ -52,24 +63,39 @@ class Progress:
             self._bar.close()
 
 
+class _Flag:
+    """An event with no lock, which a signal handler could not safely take."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+
+    def set(self) -> None:
+        self._is_set = True
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[list[bool]]:
-    """Holds a first Ctrl-C, noting it in the list, until the block ends. A second is immediate."""
-    pressed: list[bool] = []
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+def deferred_interrupt() -> Iterator[StopFlag]:
+    """Holds a first Ctrl-C, setting the flag, until the block ends. A second is immediate."""
+    pressed = _Flag()
+    can_defer = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
 
     def note(*_: object) -> None:
-        if pressed:
+        if pressed.is_set():
             raise KeyboardInterrupt
-        pressed.append(True)
+        pressed.set()
 
-    if ours:
+    if can_defer:
         signal.signal(signal.SIGINT, note)
     try:
         yield pressed
     finally:
-        if ours:
+        if can_defer:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-    if pressed:
+    if pressed.is_set():
         raise KeyboardInterrupt

@@ -1,27 +1,31 @@
 """The one place where a step, an action and the next step become a row."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.batch import DISCOUNT, REWARD, STEP_TYPE
-from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec
+from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec, under_way
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MARK, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
-from trajectory_tools.store.native import kernel
+from trajectory_tools.store.native import inline, kernel
 
-_TOTAL = np.dtype(
-    [
-        ("episode", np.int64),
-        ("lane", np.int64),
-        ("length", np.int64),
-        ("raw_length", np.int64),
-        ("reward", np.float64),
-        ("raw_reward", np.float64),
-    ]
-)
-_STEP, _CHOICE = 0, 1  # Rows of a join's `sources`.
+
+class Total(NamedTuple):
+    """What one agent did in one episode."""
+
+    episode: int
+    lane: int
+    length: int
+    raw_length: int
+    reward: float
+    raw_reward: float
+
+
+_TOTAL = np.dtype(list(Total.__annotations__.items()), align=True)
+_SUMS = np.dtype([("reward", np.float64), ("raw_reward", np.float64)])
+_NONE = -1
 
 
 def _info(policy: Any, extras: Any) -> Any:
@@ -37,44 +41,46 @@ class RowMaker:
 
     def __init__(self, spec: AgentSpec, info: Layout, copies: int, writer: str) -> None:
         self._spec, self._copies, self._writer = spec, copies, writer
-        self.actions = len(spec.action.specs)
+        self.action_leaves = len(spec.action.specs)
         chosen = spec.action.specs + info.specs
-        self._no_choice = [np.zeros((copies, *s.shape), s.dtype) for s in chosen]
-        self.layout = Layout(
-            Trajectory(
-                STEP_TYPE, spec.observation.spec, spec.action.spec,
-                _info(info.spec, spec.extras.spec), STEP_TYPE, REWARD, DISCOUNT,
-            )
-        )  # fmt: skip
-        # Where each leaf of a row comes from: a field of the records, or a leaf of the choices.
-        numbers = range(len(chosen))
-        infos = info.unflatten(numbers[self.actions :])
-        origins = Trajectory(
-            (),
+        self._no_choice = [np.zeros((copies, *leaf.shape), leaf.dtype) for leaf in chosen]
+        policy_info = _info(info.spec, spec.extras.spec)
+        fields = (spec.observation.spec, spec.action.spec, policy_info)
+        self.layout = Layout(Trajectory._make([STEP_TYPE, *fields, STEP_TYPE, REWARD, DISCOUNT]))
+        # Where the leaves of those fields come from: a name in the records, or a choice's index.
+        indices = range(len(chosen))
+        origins = (
             spec.observation.unflatten(spec.observation_fields),
-            spec.action.unflatten(numbers[: self.actions]),
-            _info(infos, spec.extras.unflatten(spec.extra_fields)),
-            (), (), (),
-        )  # fmt: skip
-        self._origins = self.layout.leaves(origins)[1:-3]
-        self._sums = np.zeros((copies, 2))
+            spec.action.unflatten(indices[: self.action_leaves]),
+            _info(
+                info.unflatten(indices[self.action_leaves :]),
+                spec.extras.unflatten(spec.extra_fields),
+            ),
+        )
+        self._origins = Layout(fields).leaves(origins)
+        self._sums = np.zeros(copies, _SUMS)
         self._upcoming: Array | None = None
         self._forget()
 
-    def cut(self) -> Block:
+    def cut(self, first_episode: int) -> Block:
         """Drops the actions whose outcome will never be seen.
 
         Returns a boundary row for each open episode, with the observation that its rows led to.
         """
-        seen = np.zeros(self._copies, self._spec.dtype)
-        waiting = [np.frombuffer(self._steps[0], seen.dtype)] if self._carried else []
-        for records in waiting + ([] if self._upcoming is None else [self._upcoming]):
-            which = (records["live"] != IDLE) & (records["kind"] != FIRST)
-            seen[which] = records[which]
-        seen["kind"], seen["reward"] = LAST, 0
+        unanswered = []
+        if self._carried:
+            unanswered.append(np.frombuffer(self._steps[0], self._spec.dtype))
+        if self._upcoming is not None:
+            unanswered.append(self._upcoming)
+        last_seen = np.zeros(self._copies, self._spec.dtype)
+        for records in unanswered:
+            lanes = under_way(records)
+            last_seen[lanes] = records[lanes]
+        last_seen["step_type"], last_seen["reward"] = LAST, 0
         self._forget()
-        self.log(seen)
-        return self.join(None, 0)[0]
+        self.log(last_seen)
+        boundaries, _ = self.join(None, first_episode)
+        return boundaries
 
     def _forget(self) -> None:
         self._carried = False  # Whether the log starts with steps from before the last join.
@@ -85,7 +91,7 @@ class RowMaker:
         self._steps.append(records.tobytes())
         self._choices.append(choice or self._no_choice)
 
-    def join(self, upcoming: Array | None, first_episode: int) -> tuple[Block, Array]:
+    def join(self, upcoming: Array | None, first_episode: int) -> tuple[Block, list[Total]]:
         """The rows that are complete, and the totals of the episodes that they finish.
 
         `upcoming` holds the steps that have been seen and not yet acted on.
@@ -100,27 +106,39 @@ class RowMaker:
         self._upcoming = upcoming
         headers = np.ndarray(len(records), HEADER, raw, 0, (dtype.itemsize,) if raw else None)
         marks, totals = np.empty(2 * len(records), MARK), np.empty(len(records), _TOTAL)
-        sources, kinds, outcomes, pending, finished = _join(
+        indices, step_types, outcomes, pending, finished = _join(
             headers, logged, first_episode, self._sums, marks, totals
         )
+        step_index, choice_index = indices[0], indices[1]  # Unpacking an array is slower.
+        step_type, next_step_type = step_types[0], step_types[1]
+        reward, discount = outcomes[0], outcomes[1]
         if len(pending):
-            waiting = np.zeros(self._copies, dtype)
-            lanes = pending % self._copies
-            waiting[lanes] = records[pending]
-            choice = [np.zeros_like(leaf) for leaf in self._no_choice]
-            for kept, leaf in zip(choice, choices):
-                kept[lanes] = leaf[pending]
-            self.log(waiting, choice)
-            self._carried = True
-        middle = [
-            records[origin][sources[_STEP]]
+            self._carry(records, choices, pending)
+        gathered = [
+            records[origin][step_index]
             if isinstance(origin, str)
-            else choices[origin].take(sources[_CHOICE], axis=0)
+            else choices[origin].take(choice_index, axis=0)
             for origin in self._origins
         ]
-        leaves = [kinds[0], *middle, kinds[1], outcomes[0], outcomes[1]]
-        block = Block(self.layout, leaves, marks[: sources.shape[1]], self._writer, self._copies)
-        return block, totals[:finished]
+        block = Block(
+            layout=self.layout,
+            leaves=[step_type, *gathered, next_step_type, reward, discount],
+            marks=marks[: len(reward)],
+            writer=self._writer,
+            lanes=self._copies,
+        )
+        return block, [Total._make(total) for total in totals[:finished].tolist()]
+
+    def _carry(self, records: Array, choices: list[Array], pending: Array) -> None:
+        """Starts the next log with the steps that still wait for a successor."""
+        lanes = pending % self._copies
+        waiting = np.zeros(self._copies, records.dtype)
+        waiting[lanes] = records[pending]
+        choice = [np.zeros_like(leaf) for leaf in self._no_choice]
+        for kept, leaf in zip(choice, choices):
+            kept[lanes] = leaf[pending]
+        self.log(waiting, choice)
+        self._carried = True
 
 
 @kernel
@@ -131,48 +149,66 @@ def _join(
 
     The observation and action are the first step's; reward, discount and next step type are the
     second's. A LAST step also makes a boundary row, whose filler is the choice before it: PPO would
-    turn zeros into NaN. Returns each row's sources, step types and outcomes, the steps that still
-    wait for a successor, and the number of `totals`.
+    turn zeros into NaN.
+
+    Returns:
+        The indices of each row's step and choice; its step type and next step type; its reward and
+        discount; the steps that still wait for a successor; and the number of `totals`.
     """
-    copies = len(sums)
-    pending = np.full(copies, -1)
-    sources, kinds = np.empty((2, len(marks)), np.int64), np.empty((2, len(marks)), np.int32)
-    outcomes = np.empty((2, len(marks)), np.float32)
-    count = finished = latest = 0
-    for at in range(len(steps)):
-        step, lane = steps[at], at % copies
-        if step.live == IDLE:
+    copies, room = len(sums), len(marks)
+    pending = np.full(copies, _NONE)
+    indices = np.empty((room, 2), np.int64)
+    step_types = np.empty((room, 2), np.int32)
+    outcomes = np.empty((room, 2), np.float32)
+    count = finished = latest_choice = 0
+    for index in range(len(steps)):
+        step, lane = steps[index], index % copies
+        if step.status == IDLE:
             continue
-        before = pending[lane] if step.kind != FIRST else -1
-        acts = step.live == ACTING and step.kind != LAST and at < logged
-        pending[lane], latest = (at, at) if acts else (-1, latest)
-        for own in (before, at if step.kind == LAST else -1):
-            if own < 0:
-                continue
-            row, boundary = steps[own], own == at
-            starts = before < 0 if boundary else row.kind == FIRST
-            if starts:  # Reward from before the first action goes to the first row.
-                sums[lane, 0], sums[lane, 1] = row.reward, row.raw_reward
-            reward = row.reward if starts else 0.0
-            if not boundary:
-                reward += step.reward
-                sums[lane, 0] += step.reward
-                sums[lane, 1] += step.raw_reward
-            sources[_STEP, count], sources[_CHOICE, count] = own, before if before >= 0 else latest
-            kinds[0, count], kinds[1, count] = row.kind, FIRST if boundary else step.kind
-            outcomes[0, count], outcomes[1, count] = reward, 1 if boundary else step.discount
-            mark = marks[count]
-            mark.episode = first_episode + row.episode * copies + lane
-            mark.step, mark.lane, mark.peers = row.step, lane, row.peers
-            mark.flags = (ENDS if boundary else ACTS) | STARTS * starts
+        previous = _NONE if step.step_type == FIRST else pending[lane]
+        pending[lane] = _NONE
+        if step.status == ACTING and step.step_type != LAST and index < logged:
+            pending[lane] = latest_choice = index
+        running = sums[lane]
+        if previous != _NONE:
+            acted = steps[previous]
+            reward, flags = step.reward, ACTS
+            if acted.step_type == FIRST:  # Reward from before the first action goes to its row.
+                running.reward, running.raw_reward = acted.reward, acted.raw_reward
+                reward, flags = acted.reward + step.reward, ACTS | STARTS
+            running.reward += step.reward
+            running.raw_reward += step.raw_reward
+            indices[count] = previous, previous
+            step_types[count] = acted.step_type, step.step_type
+            outcomes[count] = np.float32(reward), step.discount
+            _mark(marks[count], acted, first_episode + acted.episode * copies + lane, lane, flags)
             count += 1
-            if boundary:
-                total = totals[finished]
-                total.episode, total.lane = mark.episode, lane
-                total.length, total.raw_length = row.step, row.raw_steps
-                total.reward, total.raw_reward = sums[lane, 0], sums[lane, 1]
-                finished += 1
+        if step.step_type == LAST:
+            reward, flags, choice = 0.0, ENDS, previous
+            if previous == _NONE:  # The agent never acted.
+                running.reward, running.raw_reward = step.reward, step.raw_reward
+                reward, flags, choice = step.reward, ENDS | STARTS, latest_choice
+            episode = first_episode + step.episode * copies + lane
+            indices[count] = index, choice
+            step_types[count] = LAST, FIRST
+            outcomes[count] = reward, 1.0
+            _mark(marks[count], step, episode, lane, flags)
+            count += 1
+            total = totals[finished]
+            total.episode, total.lane = episode, lane
+            total.length, total.raw_length = step.step, step.raw_steps
+            total.reward, total.raw_reward = running.reward, running.raw_reward
+            finished += 1
     return (
-        sources[:, :count].copy(), kinds[:, :count].copy(), outcomes[:, :count].copy(),
-        pending[pending >= 0], finished,
-    )  # fmt: skip
+        indices[:count].T.copy(),
+        step_types[:count].T.copy(),
+        outcomes[:count].T.copy(),
+        pending[pending != _NONE],
+        finished,
+    )
+
+
+@inline
+def _mark(mark: Any, step: Any, episode: int, lane: int, flags: int) -> None:
+    mark.episode, mark.lane, mark.flags = episode, lane, flags
+    mark.step, mark.peers = step.step, step.peers

@@ -1,13 +1,16 @@
 """`Environment`: what `make_env` returns."""
 
-from collections.abc import Hashable
-from typing import Any, Self
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec, Copies
 from trajectory_tools.schema.rows import JOINT
-from trajectory_tools.schema.specs import Spec
+from trajectory_tools.schema.specs import Spec, SpecNest
+
+if TYPE_CHECKING:
+    from trajectory_tools.schema.trajectories import TimeStep
 
 STEP_TYPE, REWARD = Spec((), np.dtype(np.int32)), Spec((), np.dtype(np.float32))
 DISCOUNT = Spec((), np.dtype(np.float32), np.float32(0), np.float32(1))
@@ -20,9 +23,10 @@ class Environment:
     has started resets the copies once.
     """
 
-    def __init__(self, copies: Copies, origin: tuple[Any, int, int]) -> None:
-        self.copies, self.origin = copies, origin
-        self.user: object = None  # Whoever reset it last.
+    def __init__(self, make_copies: Callable[[], Copies]) -> None:
+        self.make_copies = make_copies  # Ray actors call it to make their own.
+        self.copies = make_copies()
+        self._claimant: object = None
 
     @property
     def num_envs(self) -> int:
@@ -43,24 +47,31 @@ class Environment:
             raise KeyError(f"expected one of the agents {agents}, found {agent!r}")
         return self.copies.specs[agent]
 
-    def observation_spec(self, agent: Hashable = None) -> Any:
-        return self.time_step_spec(agent).observation
+    def observation_spec(self, agent: Hashable = None) -> SpecNest:
+        return _tensor_specs(self.spec(agent).observation.spec)
 
-    def time_step_spec(self, agent: Hashable = None) -> Any:
-        # Workers import this module, and not TensorFlow.
-        from trajectory_tools.bridge.tensors import tensor_specs
-        from trajectory_tools.schema import trajectories
+    def action_spec(self, agent: Hashable = None) -> SpecNest:
+        return _tensor_specs(self.spec(agent).action.spec)
 
-        observation = self.spec(agent).observation.spec
-        return tensor_specs(trajectories.TimeStep(STEP_TYPE, REWARD, DISCOUNT, observation))
+    def time_step_spec(self, agent: Hashable = None) -> "TimeStep":
+        from trajectory_tools.schema.trajectories import TimeStep  # Loads TensorFlow.
 
-    def action_spec(self, agent: Hashable = None) -> Any:
-        from trajectory_tools.bridge.tensors import tensor_specs
+        specs = STEP_TYPE, REWARD, DISCOUNT, self.spec(agent).observation.spec
+        return TimeStep._make(map(_tensor_specs, specs))
 
-        return tensor_specs(self.spec(agent).action.spec)
+    def request_reset(self) -> None:
+        """Makes the next driver to use it start new episodes, and cut those that it has open."""
+        self._claimant = None
+
+    def claim(self, claimant: object) -> None:
+        """Notes whose episodes the copies are in."""
+        self._claimant = claimant
+
+    def is_claimed_by(self, claimant: object) -> bool:
+        return self._claimant is claimant
 
     def close(self) -> None:
-        self.user = None
+        self.request_reset()
         self.copies.close()
 
     def __enter__(self) -> Self:
@@ -71,3 +82,11 @@ class Environment:
 
     def __repr__(self) -> str:
         return f"<Environment: {self.num_envs} copies>"
+
+
+def _tensor_specs(specs: SpecNest) -> SpecNest:
+    # Workers import this module, and not TensorFlow.
+    from trajectory_tools.bridge.tensors import tensor_specs
+
+    converted: SpecNest = tensor_specs(specs)
+    return converted

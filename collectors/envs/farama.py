@@ -4,11 +4,11 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
-import optree
 
 from trajectory_tools.collectors.envs import spaces
 from trajectory_tools.collectors.envs.local import Batched, Single
 from trajectory_tools.collectors.envs.steps import MASK, Actions, Traits
+from trajectory_tools.schema.nests import map_with_paths, value_at
 from trajectory_tools.schema.rows import FIRST, JOINT, LAST, LONE_AGENT, MID
 from trajectory_tools.schema.specs import Array
 
@@ -24,15 +24,15 @@ class Gymnasium(Single):
 
     def reset(self, seed: int | None) -> None:
         observation, info = self.env.reset(seed=seed)
-        if LONE_AGENT not in self.owner.specs:
+        if LONE_AGENT not in self.copies.specs:
             observed, acted = self.env.observation_space, self.env.action_space
-            self.owner.declare_spaces(LONE_AGENT, observed, acted, _mask_in(info))
+            self.copies.declare_spaces(LONE_AGENT, observed, acted, _mask_in(info))
         self.begin()
         self.put(LONE_AGENT, FIRST, 0.0, 1, observation, info)
         self.commit(over=False)
 
     def step(self, actions: Actions) -> None:
-        action = self.owner.action(LONE_AGENT, actions, self.index)
+        action = self.copies.action(LONE_AGENT, actions, self.index)
         observation, reward, terminated, truncated, info = self.env.step(action)
         over = bool(terminated or truncated)
         self.put(LONE_AGENT, LAST if over else MID, reward, not terminated, observation, info)
@@ -46,25 +46,22 @@ class _PettingZoo(Single):
         """In some games only the player to move has a mask; it then stands for the others' too."""
         masks = {agent: mask for agent, info in infos.items() if (mask := _mask_in(info))}
         for agent in agents:
-            if agent not in self.owner.specs:
+            if agent not in self.copies.specs:
                 acted, mask = self.env.action_space(agent), masks.get(agent)
-                if (
-                    mask is None
-                    and (masks or self.owner.masked)
-                    and np.ndim(getattr(acted, "n", [])) == 0
-                ):
+                is_discrete = hasattr(acted, "n") and np.ndim(acted.n) == 0
+                if mask is None and is_discrete and (masks or self.copies.masked):
                     mask = spaces.mask_spec(np.ones(acted.n, np.int8))
-                self.owner.declare_spaces(agent, self.env.observation_space(agent), acted, mask)
+                self.copies.declare_spaces(agent, self.env.observation_space(agent), acted, mask)
 
     def start(self, infos: Mapping[Hashable, Any]) -> None:
         if not self.env.agents:
             raise ValueError("the environment has no agent after reset()")
-        if JOINT not in self.owner.specs:
+        if JOINT not in self.copies.specs:
             self.declare(getattr(self.env, "possible_agents", ()), infos)
         self.begin()
 
     def state(self) -> Any:
-        if self._has_state and self.owner.wants_state:
+        if self._has_state and self.copies.wants_state:
             try:
                 state = self.env.state()
                 return () if state is None else state
@@ -95,7 +92,7 @@ class Parallel(_PettingZoo):
                 self._acting.append(agent)
 
     def step(self, actions: Actions) -> None:
-        env, action, index = self.env, self.owner.action, self.index
+        env, action, index = self.env, self.copies.action, self.index
         chosen = {agent: action(agent, actions, index) for agent in self._acting}
         observations, rewards, terminations, truncations, infos = env.step(chosen)
         listed, acted = env.agents, self._acting
@@ -104,13 +101,13 @@ class Parallel(_PettingZoo):
         for agent in acted:
             terminated = terminations.get(agent)
             if terminated or truncations.get(agent) or not (same or agent in listed):
-                kind = LAST
+                step_type = LAST
                 self._finished.add(agent)
             else:
-                kind = MID
+                step_type = MID
                 self._acting.append(agent)
             observation, reward = _observation(observations, agent), rewards.get(agent, 0.0)
-            self.put(agent, kind, reward, not terminated, observation, infos.get(agent))
+            self.put(agent, step_type, reward, not terminated, observation, infos.get(agent))
         if not same:
             self._admit(observations, rewards, infos)
         self.commit(not self._acting, self.state())
@@ -135,7 +132,7 @@ class TurnBased(_PettingZoo):
         self._advance()
 
     def step(self, actions: Actions) -> None:
-        self.env.step(self.owner.action(self.env.agent_selection, actions, self.index))
+        self.env.step(self.copies.action(self.env.agent_selection, actions, self.index))
         self._advance()
 
     def _advance(self) -> None:
@@ -144,11 +141,11 @@ class TurnBased(_PettingZoo):
         while env.agents:
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()
-            self.declare([agent] * (agent not in self.owner.specs), {agent: info})
+            if agent not in self.copies.specs:
+                self.declare([agent], {agent: info})
             if not (terminated or truncated):
-                self.put(
-                    agent, MID if agent in self._started else FIRST, reward, 1, observation, info
-                )
+                step_type = MID if agent in self._started else FIRST
+                self.put(agent, step_type, reward, 1, observation, info)
                 self._started.add(agent)
                 break
             self.put(agent, LAST, reward, not terminated, observation, info)
@@ -177,19 +174,19 @@ class Vector(Batched):
 
     def reset(self, seed: int | None) -> None:
         observation, info = self.env.reset(seed=seed)
-        if LONE_AGENT not in self.owner.specs:
+        if LONE_AGENT not in self.copies.specs:
             observed, acted = self.env.single_observation_space, self.env.single_action_space
-            self.owner.declare_spaces(LONE_AGENT, observed, acted, _mask_in(info, 1))
+            self.copies.declare_spaces(LONE_AGENT, observed, acted, _mask_in(info, 1))
         self._resting[:] = False
         self._start(~self._resting, observation, info)
 
     def _record(
-        self, which: Array, kind: Any, reward: Any, discount: Any, seen: Any, info: Any
+        self, which: Array, step_type: Any, reward: Any, discount: Any, observation: Any, info: Any
     ) -> None:
         if which.any():
-            seen = self.owner.with_mask(LONE_AGENT, seen, info, (self.size,))
-            self.put(LONE_AGENT, which, kind, reward, discount, seen)
-            self.commit(which, kind is LAST)
+            observation = self.copies.with_mask(LONE_AGENT, observation, info, (self.size,))
+            self.put(LONE_AGENT, which, step_type, reward, discount, observation)
+            self.commit(which, step_type is LAST)
 
     def _start(self, which: Array, observation: Any, info: Any) -> None:
         self.begin(which)
@@ -197,25 +194,32 @@ class Vector(Batched):
 
     def step(self, actions: Actions) -> None:
         if LONE_AGENT not in actions:  # Every copy is between episodes.
-            specs = self.owner.specs[LONE_AGENT].action.specs
-            actions = {LONE_AGENT: [np.zeros((self.owner.size, *s.shape), s.dtype) for s in specs]}
-        action = self.owner.action(LONE_AGENT, actions, self.where)
+            specs = self.copies.specs[LONE_AGENT].action.specs
+            actions = {
+                LONE_AGENT: [
+                    np.zeros((self.copies.size, *spec.shape), spec.dtype) for spec in specs
+                ]
+            }
+        action = self.copies.action(LONE_AGENT, actions, self.where)
         observation, reward, terminated, truncated, info = self.env.step(action)
         rested, over = self._resting, np.asarray(terminated | truncated, bool) & ~self._resting
         self._record(~over & ~rested, MID, reward, 1, observation, info)
         if rested.any():
             self._start(rested, observation, info)
-        self._resting = over & (not self._resets and not self._same_step)
+        restarts_at_once = self._resets or self._same_step
+        self._resting = np.zeros_like(over) if restarts_at_once else over
         if not over.any():
             return
         final, final_info = observation, info
         if self._same_step:
             any_final = info["final_obs"][over][0]
             finals = [one if ended else any_final for one, ended in zip(info["final_obs"], over)]
-            final = optree.tree_map(lambda *leaves: np.stack(leaves), *finals)
+            final = map_with_paths(
+                lambda path, _: np.stack([value_at(one, path) for one in finals]), any_final
+            )
             final_info = info.get("final_info")
         self._record(over, LAST, reward, np.logical_not(terminated), final, final_info)
         if self._resets:
             observation, info = self.env.reset(options={"reset_mask": over.copy()})
-        if self._resets or self._same_step:
+        if restarts_at_once:
             self._start(over, observation, info)

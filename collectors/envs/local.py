@@ -20,7 +20,7 @@ class Adapter(abc.ABC):
 
     size = 1
     traits: Traits
-    owner: "Local"
+    copies: "LocalCopies"
     index: int  # Of its first copy.
 
     def __init__(self, env: Any) -> None:
@@ -33,12 +33,12 @@ class Adapter(abc.ABC):
     def step(self, actions: Actions) -> None: ...
 
 
-class Local:
+class LocalCopies:
     def __init__(self, adapters: Sequence[Adapter], labels: Labels | None, state: bool) -> None:
         self.adapters, self.labels, self.wants_state = adapters, labels, state
         self.traits, self.size = adapters[0].traits, 0
         for adapter in adapters:
-            adapter.owner, adapter.index = self, self.size
+            adapter.copies, adapter.index = self, self.size
             self.size += adapter.size
         if labels is not None and not self.traits.pausable:
             raise ValueError("labels need single environments: pass a factory and num_envs")
@@ -88,7 +88,7 @@ class Local:
         self.declare(agent, observation, action)
 
     def records(self, agent: Hashable, final: bool) -> Array:
-        table = self.tick[not final]
+        table = self.tick.final if final else self.tick.acting
         if agent not in table:
             table[agent] = np.zeros(self.size, self.specs[agent].dtype)
         return table[agent]
@@ -100,7 +100,10 @@ class Local:
             for leaf in actions[agent]
         ]
         if agent in self.shifts:
-            leaves = [x if s is None else x + s for x, s in zip(leaves, self.shifts[agent])]
+            leaves = [
+                leaf if shift is None else leaf + shift
+                for leaf, shift in zip(leaves, self.shifts[agent])
+            ]
         return self.specs[agent].action.unflatten(leaves)
 
     def with_mask(
@@ -158,39 +161,47 @@ class Single(Adapter):
         self.episode, self.steps, self.peers = self.episode + 1, 0, 0
 
     def put(
-        self, agent: Hashable, kind: int, reward: Any, discount: Any, observation: Any, info: Any
+        self,
+        agent: Hashable,
+        step_type: int,
+        reward: Any,
+        discount: Any,
+        observation: Any,
+        info: Any,
     ) -> None:
-        owner = self.owner
-        spec = owner.specs[agent]
-        if info or agent in owner.masked:
-            observation = owner.with_mask(agent, observation, info, ())
+        copies = self.copies
+        spec = copies.specs[agent]
+        if info or agent in copies.masked:
+            observation = copies.with_mask(agent, observation, info, ())
         leaves = checked(agent, "the observation", spec.observation, observation, ())
-        if owner.labels is not None:
-            leaves += self._label(agent, owner.labels)
+        if copies.labels is not None:
+            leaves += self._label(agent, copies.labels)
         if reward.__class__ is not float:
             reward = _number(agent, reward)
-        owner.records(agent, kind == LAST)[self.index] = (
-            ACTING, 0, kind, self.steps, discount, self.episode, reward, reward, self.steps, *leaves
-        )  # fmt: skip
+        # The fields of HEADER in order. One assignment is many times faster than one a field.
+        steps = self.steps
+        header = ACTING, 0, step_type, steps, discount, self.episode, reward, reward, steps
+        copies.records(agent, step_type == LAST)[self.index] = (*header, *leaves)
         self.peers += 1
 
     def _label(self, agent: Hashable, labels: Labels) -> list[Any]:
-        value, layout = labels.function(self.env, agent), self.owner.label_layout
+        value, layout = labels.function(self.env, agent), self.copies.label_layout
         assert layout is not None
         if value is None:
             return [False, *[0] * len(layout.specs)]
         return [True, *checked(agent, "the label", layout, value, ())]
 
     def commit(self, over: bool, state: Any = ()) -> None:
-        owner = self.owner
-        if JOINT not in owner.specs:
-            owner.declare(JOINT, Layout.of(state, outer_rank=0).spec, ())
-        layout = owner.specs[JOINT].observation
+        copies = self.copies
+        if JOINT not in copies.specs:
+            copies.declare(JOINT, Layout.of(state, outer_rank=0).spec, ())
+        layout = copies.specs[JOINT].observation
         leaves = checked(JOINT, "", layout, state, ()) if layout.specs else ()
-        kind = LAST if over else MID if self.steps else FIRST
-        owner.records(JOINT, over)[self.index] = (
-            ACTING, self.peers, kind, self.steps, 1, self.episode, 0, 0, self.steps, *leaves
-        )  # fmt: skip
+        step_type = MID if self.steps else FIRST
+        if over:
+            step_type = LAST
+        header = ACTING, self.peers, step_type, self.steps, 1, self.episode, 0, 0, self.steps
+        copies.records(JOINT, over)[self.index] = (*header, *leaves)
         self.steps, self.peers = self.steps + 1, 0
         if over:
             self.reset(None)
@@ -219,35 +230,54 @@ class Batched(Adapter):
         return slice(self.index, self.index + self.size)
 
     def begin(self, which: Array) -> None:
-        self.episodes += which
+        self.episodes[which] += 1
         self.steps[which] = 0
 
     def put(
-        self, agent: Hashable, which: Array, kind: Any, reward: Any, discount: Any, observation: Any
+        self,
+        agent: Hashable,
+        which: Array,
+        step_type: Any,
+        reward: Any,
+        discount: Any,
+        observation: Any,
     ) -> None:
-        """Records the copies in `which`. `kind` is LAST itself, or an array of other kinds."""
-        spec = self.owner.specs[agent]
+        """Records the copies in `which`. `step_type` is LAST itself, or other step types."""
+        spec = self.copies.specs[agent]
         leaves = checked(agent, "the observation", spec.observation, observation, (self.size,))
-        values = (kind, discount, reward, reward, *leaves)
-        names = ("kind", "discount", "reward", "raw_reward", *spec.observation_fields)
-        self._write(agent, which, kind is LAST, zip(names, values))
+        fields = {
+            "step_type": step_type,
+            "discount": discount,
+            "reward": reward,
+            "raw_reward": reward,
+        }
+        fields.update(zip(spec.observation_fields, leaves))
+        self._write(agent, which, step_type is LAST, fields)
         self._peers += which
 
     def commit(self, which: Array, over: bool) -> None:
-        if JOINT not in self.owner.specs:
-            self.owner.declare(JOINT, (), ())
-        kind = LAST if over else self.steps > 0  # MID is 1.
-        values = (self._peers, kind, 1, self.steps)
-        self._write(JOINT, which, over, zip(("peers", "kind", "discount", "raw_steps"), values))
+        if JOINT not in self.copies.specs:
+            self.copies.declare(JOINT, (), ())
+        step_type = LAST if over else np.where(self.steps, MID, FIRST)
+        fields = {
+            "peers": self._peers,
+            "step_type": step_type,
+            "discount": 1,
+            "raw_steps": self.steps,
+        }
+        self._write(JOINT, which, over, fields)
         self.steps += which
         self._peers[which] = 0
 
-    def _write(self, agent: Hashable, which: Array, final: bool, values: Any) -> None:
-        fresh = agent not in self.owner.tick[not final]
-        target = self.owner.records(agent, final)[self.where]
-        records = target if fresh else np.zeros_like(target)
-        records["live"], records["step"], records["episode"] = which, self.steps, self.episodes
-        for name, value in values:
+    def _write(self, agent: Hashable, which: Array, final: bool, fields: dict[str, Any]) -> None:
+        """The first write of a tick goes straight into its table, and later ones are merged."""
+        tick = self.copies.tick
+        is_first_write = agent not in (tick.final if final else tick.acting)
+        target = self.copies.records(agent, final)[self.where]
+        records = target if is_first_write else np.zeros_like(target)
+        records["status"] = which  # True is ACTING, and False is IDLE.
+        records["step"], records["episode"] = self.steps, self.episodes
+        for name, value in fields.items():
             records[name] = value
-        if not fresh:
+        if not is_first_write:
             target[which] = records[which]

@@ -6,25 +6,40 @@ import importlib
 import re
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 from trajectory_tools.collectors.envs import farama, tfagents
 from trajectory_tools.collectors.envs.batch import Environment
-from trajectory_tools.collectors.envs.local import Adapter, Local
+from trajectory_tools.collectors.envs.local import Adapter, LocalCopies
 from trajectory_tools.collectors.envs.steps import Copies
 from trajectory_tools.collectors.envs.workers import Workers
+from trajectory_tools.collectors.envs.wrapping import Wrapper
 from trajectory_tools.collectors.labels import Labels
-from trajectory_tools.collectors.wrappers import Wrapper
+from trajectory_tools.schema.arguments import whole_number
 
 _REGISTERED_BY = {"ALE/": "ale_py", "Vizdoom": "vizdoom.gymnasium_wrapper"}
 
 
+class Steppable(Protocol):
+    """A Gymnasium, PettingZoo or TF-Agents environment."""
+
+    @property
+    def reset(self) -> Callable[..., object]: ...
+
+    @property
+    def step(self) -> Callable[..., object]: ...
+
+
+EnvSource: TypeAlias = str | types.ModuleType | Steppable | Callable[..., Steppable]
+"""A name, a PettingZoo module, an environment, or a function that makes one."""
+
+
 def make_env(
-    source: Any,
+    source: EnvSource,
     num_envs: int = 1,
     workers: int = 0,
     *,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Mapping[str, object] | None = None,
     wrappers: Sequence[Wrapper] = (),
     labels: Labels | None = None,
     state: bool = True,
@@ -44,23 +59,20 @@ def make_env(
         agents: For a TF-Agents environment with dicts by agent: their order in its reward vector,
             by default that of its observation spec. `()` says that the dicts are one agent's.
     """
-    if type(num_envs) is not int or type(workers) is not int or not 0 <= workers <= num_envs > 0:
-        raise ValueError(
-            f"expected num_envs from 1 up and workers from 0 to num_envs, found {num_envs!r} and "
-            f"{workers!r}"
-        )
+    num_envs = whole_number("num_envs", num_envs)
+    workers = whole_number("workers", workers, least=0, most=num_envs)
     if isinstance(source, Environment):
         raise TypeError("this is already the result of make_env; give it to the driver as it is")
     if _is_instance(source):
-        own = getattr(source, "num_envs", None) or getattr(source, "batch_size", None) or 1
-        if num_envs not in (1, own) or workers or env_kwargs:
+        size = getattr(source, "num_envs", None) or getattr(source, "batch_size", None) or 1
+        if num_envs not in (1, size) or workers or env_kwargs:
             raise ValueError(
                 "num_envs, workers and env_kwargs need to make new environments. Pass a function "
                 "that makes one, not an instance."
             )
         num_envs = 1
     recipe = Recipe(source, dict(env_kwargs or {}), tuple(wrappers), labels, state, agents)
-    return Environment(recipe.start(num_envs, workers), (recipe, num_envs, workers))
+    return Environment(functools.partial(recipe.start, num_envs, workers))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,15 +88,15 @@ class Recipe:
 
     def start(self, count: int, workers: int) -> Copies:
         if workers:
-            counts = [count // workers + (i < count % workers) for i in range(workers)]
-            return Workers([functools.partial(self.start, own, 0) for own in counts])
+            shares = [len(range(worker, count, workers)) for worker in range(workers)]
+            return Workers([functools.partial(self.start, share, 0) for share in shares])
         make = _factory(self.source)
         envs = [make(**self.kwargs) for _ in range(count)]
         if len({id(env) for env in envs}) < count:
             raise ValueError(
                 "the factory returned the same environment twice; it must make new ones"
             )
-        copies: Copies = Local([self._adapt(env) for env in envs], self.labels, self.state)
+        copies: Copies = LocalCopies([self._adapt(env) for env in envs], self.labels, self.state)
         for wrapper in self.wrappers:
             if not isinstance(wrapper, Wrapper):
                 raise TypeError(

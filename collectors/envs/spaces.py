@@ -6,27 +6,28 @@ from typing import Any
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import MASK
-from trajectory_tools.schema.nests import map_leaves
+from trajectory_tools.schema.nests import Path, map_leaves
 from trajectory_tools.schema.spaces import bounded, spec_of
 from trajectory_tools.schema.specs import Layout
 
 
 def action_spec_of(space: Any) -> tuple[Any, list[Any]]:
     """Discrete actions count from 0. Also returns what to add to each leaf for the environment."""
-
-    def starts(space: Any) -> Any:
-        parts = getattr(space, "spaces", None)
-        if isinstance(parts, Mapping):
-            return {key: starts(part) for key, part in parts.items()}
-        return getattr(space, "start", 0) if parts is None else tuple(map(starts, parts))
-
     layout = Layout(spec_of(space, "the action"))
-    shifts = [start if np.any(start) else None for start in layout.leaves(starts(space))]
+    shifts = [_start_at(space, path) for path in layout.paths]
     specs = [
         spec if start is None else bounded(spec.shape, spec.dtype, 0, spec.maximum - start)
         for spec, start in zip(layout.specs, shifts)
     ]
     return layout.unflatten(specs), shifts
+
+
+def _start_at(space: Any, path: Path) -> Any:
+    """The first value of a discrete space, or None where there is nothing to add."""
+    for key in path:
+        space = space.spaces[key]
+    start = getattr(space, "start", 0)
+    return start if np.any(start) else None
 
 
 def mask_spec(mask: Any, outer_rank: int = 0) -> Any:

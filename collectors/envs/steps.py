@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from trajectory_tools.schema.rows import FIRST
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
 IDLE, ACTING, WAITING = 0, 1, 2  # WAITING: shown to the agent, in a copy that is paused.
@@ -13,9 +14,9 @@ UNBOUNDED = 1e30  # Many environments write the largest float for "no bound".
 
 HEADER = np.dtype(
     [
-        ("live", np.int16),
+        ("status", np.int16),  # IDLE, ACTING or WAITING.
         ("peers", np.uint16),  # In the joint stream: how many agents have a record for this step.
-        ("kind", np.int32),
+        ("step_type", np.int32),
         ("step", np.int32),
         ("discount", np.float32),
         ("episode", np.int64),  # Counts this copy's episodes.
@@ -43,7 +44,8 @@ class AgentSpec:
         names = [f"leaf{i}" for i in range(len(specs))]
         self.observation_fields = names[: len(self.observation.specs)]
         self.extra_fields = names[len(self.observation.specs) :]
-        self.dtype = np.dtype(HEADER.descr + [(n, s.dtype, s.shape) for n, s in zip(names, specs)])
+        fields = [(name, spec.dtype, spec.shape) for name, spec in zip(names, specs)]
+        self.dtype = np.dtype(HEADER.descr + fields)
         self.mask_fields = [names[i] for i in self.observation.under(MASK)]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,6 +64,12 @@ def bounds(spec: Spec) -> tuple[Array, Array]:
     """A spec's minimum and maximum for each element; infinite where it has none."""
     low, high = (-np.inf, np.inf) if spec.minimum is None else (spec.minimum, spec.maximum)
     return np.broadcast_to(low, spec.shape), np.broadcast_to(high, spec.shape)
+
+
+def under_way(records: Array) -> Array:
+    """Which records are steps that an action led to."""
+    led_to: Array = (records["status"] != IDLE) & (records["step_type"] != FIRST)
+    return led_to
 
 
 def join_records(parts: list[Array]) -> Array:

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajectory_tools.collectors.ancestry import class_names
 from trajectory_tools.collectors.envs.local import Adapter, Batched, Single
 from trajectory_tools.collectors.envs.steps import Actions, Traits
 from trajectory_tools.schema.nests import map_leaves
@@ -18,11 +19,18 @@ def adapt(env: Any, agents: Sequence[Hashable] | None) -> Adapter:
         env = env.pyenv  # Spares a round trip through TensorFlow on every step.
         if type(env).__name__ == "BatchedPyEnvironment" and env.batch_size == 1:
             (env,) = env.envs
-    team = _Team(env, agents)
-    return _Many(env, team) if env.batched else _One(env, team)
+    splitter = _AgentSplitter(env, agents)
+    return _Batched(env, splitter) if env.batched else _Unbatched(env, splitter)
 
 
-class _Team:
+class _AgentStep(NamedTuple):
+    step_type: Any
+    reward: Any
+    discount: Any
+    observation: Any
+
+
+class _AgentSplitter:
     """Splits time steps by agent, and joins actions."""
 
     def __init__(self, env: Any, agents: Sequence[Hashable] | None) -> None:
@@ -33,15 +41,19 @@ class _Team:
         if agents and not (by_name and set(agents) == set(self.observed)):
             raise ValueError(f"agents={agents} must be the keys of both observations and actions")
         self.guessed = agents is None
-        self.names = list(self.observed if by_name and agents is None else agents or ())
+        if agents is None:
+            agents = list(self.observed) if by_name else []
+        self.names = list(agents)  # Empty for a lone agent.
         self.agents = self.names or [LONE_AGENT]
-        self._is_tf = any(kind.__name__ == "TFEnvironment" for kind in type(env).__mro__)
+        self._is_tf = "TFEnvironment" in class_names(env)
 
     def declare(self, adapter: Adapter, seed: int | None) -> None:
         for agent in self.agents:
-            if agent not in adapter.owner.specs:
-                specs = (self.observed, self.acted)
-                adapter.owner.declare(agent, *(s[agent] if self.names else s for s in specs))
+            if agent not in adapter.copies.specs:
+                if self.names:
+                    adapter.copies.declare(agent, self.observed[agent], self.acted[agent])
+                else:
+                    adapter.copies.declare(agent, self.observed, self.acted)
         if seed is not None:
             _seed(adapter.env, seed)
 
@@ -53,21 +65,19 @@ class _Team:
             return map_leaves(tf.constant, action)
         return action
 
-    def split(self, step: Any) -> list[tuple[Any, Any, Any, Any]]:
-        """Each agent's step type, reward, discount and observation."""
-        kinds, discounts = (
-            self._each("step_type", step.step_type),
-            self._each("discount", step.discount),
-        )
+    def split(self, step: Any) -> list[_AgentStep]:
+        step_types = self._each("step_type", step.step_type)
+        discounts = self._each("discount", step.discount)
         rewards = self._each("reward", step.reward)
-        if self.guessed and len(self.names) > 1 and rewards[0] is rewards[1] and np.any(kinds[0]):
+        shares_reward = len(self.names) > 1 and rewards[0] is rewards[1]
+        if self.guessed and shares_reward and np.any(step_types[0] != FIRST):
             raise ValueError(
                 f"observations and actions are dicts of {self.names}, but the reward is one "
                 f"number. Pass agents={self.names} if they are agents that share it, or "
                 "agents=() if they are the parts of one agent."
             )
-        observations = [step.observation[a] for a in self.names] or [step.observation]
-        return list(zip(kinds, rewards, discounts, observations))
+        observations = [step.observation[agent] for agent in self.names] or [step.observation]
+        return list(map(_AgentStep, step_types, rewards, discounts, observations))
 
     def _each(self, name: str, value: Any) -> list[Any]:
         if isinstance(value, Mapping) and self.names:
@@ -85,106 +95,118 @@ class _Team:
 
 def _seed(env: Any, seed: int) -> None:
     """Copy i gets `seed + i`, if it can be seeded at all."""
-    kinds = {kind.__name__ for kind in type(env).__mro__}
-    if "BatchedPyEnvironment" in kinds:
+    classes = class_names(env)
+    if "BatchedPyEnvironment" in classes:
         for i, member in enumerate(env.envs):
             _seed(member, seed + i)
     # A ParallelPyEnvironment's process dies if it is asked for a seed that it cannot take.
-    elif hasattr(env, "seed") and "ParallelPyEnvironment" not in kinds:
+    elif hasattr(env, "seed") and "ParallelPyEnvironment" not in classes:
         with contextlib.suppress(NotImplementedError):
             env.seed(seed)
 
 
 def _filler(layout: Layout, outer: tuple[int, ...]) -> Any:
     """An action within bounds for an agent that has finished; the environment ignores it."""
-    specs = layout.specs
-    lows = [0 if s.minimum is None else np.clip(0, s.minimum, s.maximum) for s in specs]
-    return layout.unflatten([np.full(outer + s.shape, x, s.dtype) for s, x in zip(specs, lows)])
+    leaves = []
+    for spec in layout.specs:
+        value = 0 if spec.minimum is None else np.clip(0, spec.minimum, spec.maximum)
+        leaves.append(np.full(outer + spec.shape, value, spec.dtype))
+    return layout.unflatten(leaves)
 
 
-class _One(Single):
-    def __init__(self, env: Any, team: _Team) -> None:
+class _Unbatched(Single):
+    def __init__(self, env: Any, splitter: _AgentSplitter) -> None:
         super().__init__(env)
-        self._team, self.traits = team, Traits(several_agents=bool(team.names))
+        self._splitter, self.traits = splitter, Traits(several_agents=bool(splitter.names))
 
     def reset(self, seed: int | None) -> None:
-        self._team.declare(self, seed)
+        self._splitter.declare(self, seed)
         self._live: set[Hashable] = set()
         self.begin()
         self._take(self.env.reset())
 
     def step(self, actions: Actions) -> None:
         chosen = [
-            map_leaves(np.asarray, self.owner.action(agent, actions, self.index))
+            map_leaves(np.asarray, self.copies.action(agent, actions, self.index))
             if agent in self._live
-            else _filler(self.owner.specs[agent].action, ())
-            for agent in self._team.agents
+            else _filler(self.copies.specs[agent].action, ())
+            for agent in self._splitter.agents
         ]
-        self._take(self.env.step(self._team.join(chosen)))
+        self._take(self.env.step(self._splitter.join(chosen)))
 
-    def _take(self, step: Any) -> None:
-        for agent, (kind, reward, discount, seen) in zip(self._team.agents, self._team.split(step)):
-            if agent in self._live and kind == FIRST:
+    def _take(self, time_step: Any) -> None:
+        for agent, step in zip(self._splitter.agents, self._splitter.split(time_step)):
+            step_type = int(step.step_type)
+            if agent in self._live and step_type == FIRST:
                 raise ValueError(f"agent {agent!r}: the environment restarted without a LAST step")
             if agent in self._live:
-                self.put(agent, int(kind), reward, discount, seen, None)
-            elif kind != LAST:
-                self.put(agent, FIRST, reward if self.steps else 0.0, 1, seen, None)
-            self._live.discard(agent) if kind == LAST else self._live.add(agent)
+                self.put(agent, step_type, step.reward, step.discount, step.observation, None)
+            elif step_type != LAST:
+                reward = step.reward if self.steps else 0.0
+                self.put(agent, FIRST, reward, 1, step.observation, None)
+            if step_type == LAST:
+                self._live.discard(agent)
+            else:
+                self._live.add(agent)
         if not self._live and not self.steps:
             raise ValueError("the environment's reset() returned a LAST step")
         self.commit(not self._live)
 
 
-class _Many(Batched):
+class _Batched(Batched):
     """A copy that has ended rests for a tick, in which the environment restarts it."""
 
-    def __init__(self, env: Any, team: _Team) -> None:
-        super().__init__(env, team.outer[0])
-        self._team = team
-        self.traits = Traits(several_agents=bool(team.names), pausable=False)
-        self._live = np.zeros((len(team.agents), self.size), bool)
+    def __init__(self, env: Any, splitter: _AgentSplitter) -> None:
+        super().__init__(env, splitter.outer[0])
+        self._splitter = splitter
+        self.traits = Traits(several_agents=bool(splitter.names), pausable=False)
+        self._live = np.zeros((len(splitter.agents), self.size), bool)
         self._all = np.ones(self.size, bool)
 
     def reset(self, seed: int | None) -> None:
-        self._team.declare(self, seed)
+        self._splitter.declare(self, seed)
         self._live[:] = False
         self._take(self.env.reset())
 
     def step(self, actions: Actions) -> None:
         chosen = [
-            self.owner.action(agent, actions, self.where)
+            self.copies.action(agent, actions, self.where)
             if agent in actions
-            else _filler(self.owner.specs[agent].action, (self.size,))
-            for agent in self._team.agents
+            else _filler(self.copies.specs[agent].action, (self.size,))
+            for agent in self._splitter.agents
         ]
-        self._take(self.env.step(self._team.join(chosen)))
+        self._take(self.env.step(self._splitter.join(chosen)))
         if not self._live.any():
             self._take(self.env.reset())
 
-    def _take(self, step: Any) -> None:
-        parts = self._team.split(step)
-        kinds, was = np.array([part[0] for part in parts]), self._live
-        if (was & (kinds == MID)).all():  # By far the most common tick.
-            for agent, (_, reward, discount, seen) in zip(self._team.agents, parts):
-                self.put(agent, self._all, MID, reward, discount, seen)
-            return self.commit(self._all, over=False)
-        resting: Any = ~was.any(axis=0)
-        now = self._live = kinds != LAST
-        if (was & (kinds == FIRST)).any() or not (kinds == FIRST).any(axis=0)[resting].all():
+    def _take(self, time_step: Any) -> None:
+        agents, steps = self._splitter.agents, self._splitter.split(time_step)
+        step_types = np.array([step.step_type for step in steps])
+        was_live = self._live
+        if (was_live & (step_types == MID)).all():  # By far the most common tick.
+            for agent, step in zip(agents, steps):
+                self.put(agent, self._all, MID, step.reward, step.discount, step.observation)
+            self.commit(self._all, over=False)
+            return
+        resting: Any = ~was_live.any(axis=0)
+        self._live = step_types != LAST
+        starts = step_types == FIRST
+        if (was_live & starts).any() or not starts.any(axis=0)[resting].all():
             raise ValueError(
                 "a batched environment must return FIRST from the step after LAST, and only then. "
                 "Make each copy restart itself, as with handle_auto_reset=True."
             )
         self.begin(resting)
-        for i, (agent, (_, reward, discount, seen)) in enumerate(zip(self._team.agents, parts)):
-            if (ends := was[i] & ~now[i]).any():
-                self.put(agent, ends, LAST, reward, discount, seen)
-            if now[i].any():
-                self.put(
-                    agent, now[i], was[i], reward * ~resting, np.where(was[i], discount, 1), seen
-                )
-        going = now.any(axis=0)
-        for which, over in ((~going, True), (going, False)):
-            if which.any():
-                self.commit(which, over)
+        for agent, step, acted, live in zip(agents, steps, was_live, self._live):
+            if (ends := acted & ~live).any():
+                self.put(agent, ends, LAST, step.reward, step.discount, step.observation)
+            if live.any():
+                step_type = np.where(acted, MID, FIRST)
+                reward = np.where(resting, 0, step.reward)
+                discount = np.where(acted, step.discount, 1)
+                self.put(agent, live, step_type, reward, discount, step.observation)
+        going: Any = self._live.any(axis=0)
+        if not going.all():
+            self.commit(~going, over=True)
+        if going.any():
+            self.commit(going, over=False)

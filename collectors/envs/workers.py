@@ -109,30 +109,36 @@ class Workers:
                 self._workers[i] = _Worker(self._makers[i])
                 self._workers[i].receive()
         for worker, span in zip(self._workers, self._spans):
-            worker.send((None, None if seed is None else seed + span.start))
+            worker.send(("reset", None if seed is None else seed + span.start))
         return self._collect()
 
     def step(self, actions: Actions, active: Array | None) -> Tick:
         for worker, span in zip(self._workers, self._spans):
-            own = {agent: [x[span].tobytes() for x in leaves] for agent, leaves in actions.items()}
-            worker.send((own, None if active is None else active[span]))
+            share = {
+                agent: [leaf[span].tobytes() for leaf in leaves]
+                for agent, leaves in actions.items()
+            }
+            worker.send(("step", share, None if active is None else active[span]))
         return self._collect()
 
     def _collect(self) -> Tick:
-        replies = [worker.receive() for worker in self._workers]
-        for new_specs, _ in replies:
-            self.specs.update({a: spec for a, spec in new_specs.items() if a not in self.specs})
-        tick = Tick({}, {})
-        for side, table in enumerate(tick):
-            parts = [reply[side] for _, reply in replies]
-            for agent in {agent: None for part in parts for agent in part}:
-                dtype = self.specs[agent].dtype
-                chunks = [
-                    part.get(agent) or bytes((span.stop - span.start) * dtype.itemsize)
-                    for part, span in zip(parts, self._spans)
-                ]
-                table[agent] = np.frombuffer(bytearray().join(chunks), dtype)
-        return tick
+        new_specs, finals, actings = zip(*[worker.receive() for worker in self._workers])
+        for specs in new_specs:
+            for agent, spec in specs.items():
+                self.specs.setdefault(agent, spec)
+        return Tick(final=self._joined(finals), acting=self._joined(actings))
+
+    def _joined(self, tables: Sequence[dict[Hashable, bytes]]) -> dict[Hashable, Array]:
+        """All workers' records by agent, with idle ones where a worker has none."""
+        joined = {}
+        for agent in {agent: None for table in tables for agent in table}:
+            dtype = self.specs[agent].dtype
+            chunks = [
+                table.get(agent) or bytes((span.stop - span.start) * dtype.itemsize)
+                for table, span in zip(tables, self._spans)
+            ]
+            joined[agent] = np.frombuffer(bytearray().join(chunks), dtype)
+        return joined
 
     def close(self) -> None:
         for worker in self._workers:
@@ -164,22 +170,29 @@ def serve() -> None:
             copies.close()
 
 
-def _answer(copies: Copies, told: set[Hashable], actions: Any, detail: Any) -> Any:
-    if actions is None:
-        tick = copies.reset(detail)
+def _answer(copies: Copies, told: set[Hashable], command: str, *arguments: Any) -> Any:
+    """The specs of the agents that the driver has not been `told` of, and a tick's two tables."""
+    if command == "reset":
+        told.clear()
+        tick = copies.reset(*arguments)
     else:
-        arrays = {
+        raw_actions, active = arguments
+        actions = {
             agent: [
                 np.frombuffer(raw, spec.dtype).reshape(copies.size, *spec.shape)
                 for raw, spec in zip(leaves, copies.specs[agent].action.specs)
             ]
-            for agent, leaves in actions.items()
+            for agent, leaves in raw_actions.items()
             if agent in copies.specs
         }
-        tick = copies.step(arrays, detail)
-    new = {a: spec for a, spec in copies.specs.items() if actions is None or a not in told}
-    told.update(new)
-    return new, [{agent: records.tobytes() for agent, records in table.items()} for table in tick]
+        tick = copies.step(actions, active)
+    new_specs = {agent: spec for agent, spec in copies.specs.items() if agent not in told}
+    told.update(new_specs)
+    return new_specs, _as_bytes(tick.final), _as_bytes(tick.acting)
+
+
+def _as_bytes(table: dict[Hashable, Array]) -> dict[Hashable, bytes]:
+    return {agent: records.tobytes() for agent, records in table.items()}
 
 
 def _follow(parent: int) -> None:

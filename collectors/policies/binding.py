@@ -1,18 +1,24 @@
-"""From whatever was given as a policy to its seats."""
+"""From whatever was given as a policy to a `BoundPolicy`."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import stock
-from trajectory_tools.collectors.policies.models import Actor
-from trajectory_tools.collectors.policies.seats import Policy, RandomSeats, Seats
+from trajectory_tools.collectors.policies.bound import BoundPolicy, Policy
+from trajectory_tools.collectors.policies.models import Actor, Model
+from trajectory_tools.collectors.policies.uniform import BoundRandomPolicy
+
+PolicyLike: TypeAlias = Policy | stock.StockPolicy | Model | None
+"""One of ours, one of TF-Agents', a model or a function, or None for random actions."""
 
 
-def bind(policy: Any, spec: AgentSpec, size: int, random: np.random.Generator) -> Seats:
+def bind(
+    policy: PolicyLike, spec: AgentSpec, size: int, random: np.random.Generator
+) -> BoundPolicy:
     if policy is None:
-        return RandomSeats(spec, size, random)
+        return BoundRandomPolicy(spec, size, random)
     if isinstance(policy, Policy):
         return policy.bind(spec, size, random)
     if stock.is_stock(policy):

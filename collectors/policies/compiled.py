@@ -5,24 +5,35 @@ one tensor of bytes, and so do their outputs.
 """
 
 import contextlib
-import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context, execute
 
-from trajectory_tools.collectors.policies.rewriting import seeded, without_replaced_ops
-from trajectory_tools.collectors.policies.seats import Graph
+from trajectory_tools.bridge import internals
+from trajectory_tools.collectors.policies.bound import Graph
+from trajectory_tools.collectors.policies.rewriting import seeded
 from trajectory_tools.schema.specs import Array
+
+_SEED_BYTES = 8
+_ALIGNMENT = 8
+
+
+class _Output(NamedTuple):
+    """Where one array lies in the bytes that the call returns."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
 
 
 def _typed(raw: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Any:
     if dtype.kind == "b":
         return tf.reshape(raw, shape) != 0
-    wide = (dtype.itemsize,) * (dtype.itemsize > 1)
-    return tf.bitcast(tf.reshape(raw, shape + wide), dtype)
+    if dtype.itemsize > 1:
+        shape = (*shape, dtype.itemsize)
+    return tf.bitcast(tf.reshape(raw, shape), dtype)
 
 
 def _unpack(raw: Any, like: Array) -> Any:
@@ -41,64 +52,65 @@ class CompiledCall:
 
     def __init__(self, graphs: Sequence[Graph], deterministic: bool, jit: bool | None) -> None:
         self._graphs, self._deterministic, self._jit = graphs, deterministic, jit
-        self._function: Any = None
-        self._outputs: list[list[tuple[tuple[int, ...], Any, int]]] = []
+        self._call: Callable[[tf.Tensor], tf.Tensor] | None = None
+        self._outputs: list[list[_Output]] = []
 
     def __call__(self, inputs: list[list[Array]], seed: int) -> list[list[Array]]:
-        parts = [seed.to_bytes(8, "little"), *[array.tobytes() for own in inputs for array in own]]
-        packed = np.frombuffer(b"".join(parts), np.uint8)
-        raw = self._first_call(inputs, packed) if self._function is None else self._run(packed)
-        return [[np.ndarray(s, dtype, raw, at) for s, dtype, at in own] for own in self._outputs]
+        """`inputs` and the result hold a list of arrays for each graph."""
+        parts = [array.tobytes() for arrays in inputs for array in arrays]
+        joined = b"".join([seed.to_bytes(_SEED_BYTES, "little"), *parts])
+        packed = tf.constant(np.frombuffer(joined, np.uint8))
+        result = self._first_call(inputs, packed) if self._call is None else self._call(packed)
+        raw = result.numpy()
+        return [
+            [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in outputs]
+            for outputs in self._outputs
+        ]
 
-    def _run(self, packed: Array) -> Array:
-        # The public call spends longer on its arguments than small policies take to run.
-        inputs = [tf.constant(packed), *self._captured]
-        (output,) = execute.execute(self._name, 1, inputs, None, context.context())
-        return output.numpy()  # type: ignore[no-any-return]
-
-    def _first_call(self, inputs: list[list[Array]], packed: Array) -> Array:
-        def attempt(jit: bool) -> Array:
+    def _first_call(self, inputs: list[list[Array]], packed: tf.Tensor) -> tf.Tensor:
+        def attempt(jit: bool) -> tf.Tensor:
             function = tf.function(
-                lambda x: self._trace(x, inputs), jit_compile=jit, autograph=False
+                lambda raw: self._trace(raw, inputs), jit_compile=jit, autograph=False
             )
-            self._function = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
-            definition = without_replaced_ops(self._function.function_def)
-            self._name, self._captured = definition.signature.name, self._function.captured_inputs
-            context.context().add_function_def(definition)
-            weakref.finalize(self._function, context.remove_function, self._name).atexit = False
-            try:
-                return self._run(packed)
-            except BaseException:
-                self._function = None
-                raise
+            traced = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
+            call = internals.direct_call(traced)
+            result = call(packed)
+            self._call = call  # Only once it is known to work.
+            return result
 
         if self._jit is None:
             with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
                 return attempt(True)
         return attempt(bool(self._jit))  # Some op has no XLA form; real faults recur here.
 
-    def _trace(self, raw: Any, inputs: list[list[Array]]) -> Any:
-        pieces = iter(tf.split(raw, [8, *(array.nbytes for own in inputs for array in own)]))
+    def _trace(self, raw: tf.Tensor, inputs: list[list[Array]]) -> tf.Tensor:
+        sizes = [array.nbytes for arrays in inputs for array in arrays]
+        pieces = iter(tf.split(raw, [_SEED_BYTES, *sizes]))
         seed = _typed(next(pieces), np.dtype(np.uint64), ())
-        tensors = [[_unpack(next(pieces), array) for array in own] for own in inputs]
+        arguments = [[_unpack(next(pieces), array) for array in arrays] for arrays in inputs]
         with seeded(seed):
-            results = [graph(own, self._deterministic) for graph, own in zip(self._graphs, tensors)]
-        self._outputs, parts, at = [], [], 0
-        for own in results:
-            self._outputs.append([])
-            for tensor in map(tf.convert_to_tensor, own):
-                if not tensor.shape.is_fully_defined():
-                    raise ValueError(
-                        f"a policy's output must have a known shape, found {tensor.shape}"
-                    )
-                self._outputs[-1].append(
-                    (tuple(tensor.shape), np.dtype(tensor.dtype.as_numpy_dtype), at)
-                )
-                size = tensor.shape.num_elements() * tensor.dtype.size
-                convert = tf.cast if tensor.dtype == tf.bool else tf.bitcast
-                parts += [
-                    tf.reshape(convert(tensor, tf.uint8), [size]),
-                    tf.zeros([-size % 8], tf.uint8),
-                ]
-                at += size + -size % 8
-        return tf.concat(parts, 0)
+            results = [
+                graph(tensors, self._deterministic)
+                for graph, tensors in zip(self._graphs, arguments)
+            ]
+        packed, self._outputs = _pack(results)
+        return packed
+
+
+def _pack(results: list[list[Any]]) -> tuple[tf.Tensor, list[list[_Output]]]:
+    """All tensors as one of bytes, and where each lies in it."""
+    parts, places, offset = [], [], 0
+    for tensors in results:
+        outputs = []
+        for tensor in map(tf.convert_to_tensor, tensors):
+            if not tensor.shape.is_fully_defined():
+                raise ValueError(f"a policy's output must have a known shape, found {tensor.shape}")
+            dtype = np.dtype(tensor.dtype.as_numpy_dtype)
+            outputs.append(_Output(tuple(tensor.shape), dtype, offset))
+            size = tensor.shape.num_elements() * dtype.itemsize
+            padding = -size % _ALIGNMENT
+            convert = tf.cast if tensor.dtype == tf.bool else tf.bitcast
+            parts += [tf.reshape(convert(tensor, tf.uint8), [size]), tf.zeros([padding], tf.uint8)]
+            offset += size + padding
+        places.append(outputs)
+    return tf.concat(parts, 0), places

@@ -3,13 +3,15 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
-from trajectory_tools.collectors.policies import binding, seats
-from trajectory_tools.collectors.policies.seats import Moment, Policy, RandomSeats, Seats
+from trajectory_tools.collectors.policies import binding, bound
+from trajectory_tools.collectors.policies.binding import PolicyLike
+from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
+from trajectory_tools.collectors.policies.uniform import BoundRandomPolicy
 from trajectory_tools.schema.specs import Array
 
 Strength = SupportsFloat | Callable[[int], SupportsFloat]
@@ -28,8 +30,8 @@ class Linear:
         return self.start + (self.end - self.start) * min(step / max(self.steps, 1), 1)
 
 
-def strength(value: Strength, moment: Moment, name: str, most: float = np.inf) -> float:
-    number = float(value(moment.steps) if callable(value) else value)
+def strength(value: Strength, context: ActingContext, name: str, most: float = np.inf) -> float:
+    number = float(value(context.steps) if callable(value) else value)
     if not 0 <= number <= most:
         raise ValueError(f"{name} must be from 0 to {most}, found {number}")
     return number
@@ -37,32 +39,36 @@ def strength(value: Strength, moment: Moment, name: str, most: float = np.inf) -
 
 @dataclasses.dataclass(eq=False)
 class _Exploration(Policy):
-    policy: Any
+    policy: PolicyLike
 
-    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> Seats:
-        return _Exploring(self, binding.bind(self.policy, spec, size, random))
+    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundPolicy:
+        return _BoundExploration(self, binding.bind(self.policy, spec, size, random))
 
     @abc.abstractmethod
     def explore(
-        self, own: "_Exploring", steps: Array, outputs: list[Array], now: Moment
-    ) -> Any: ...
+        self,
+        exploring: "_BoundExploration",
+        steps: Array,
+        outputs: list[Array],
+        context: ActingContext,
+    ) -> list[Array]: ...
 
 
-class _Exploring(Seats):
-    def __init__(self, exploration: _Exploration, inner: Seats) -> None:
+class _BoundExploration(BoundPolicy):
+    def __init__(self, exploration: _Exploration, inner: BoundPolicy) -> None:
         super().__init__(inner.spec, inner.size, inner.random)
         self._exploration, self.inner = exploration, inner
         self.info, self.graph = inner.info, inner.graph
-        self.at_random = RandomSeats(self.spec, self.size, self.random)
+        self.at_random = BoundRandomPolicy(self.spec, self.size, self.random)
         self.noise = [np.zeros((self.size, *spec.shape)) for spec in self.spec.action.specs]
 
-    def inputs(self, steps: Array, moment: Moment) -> list[Array]:
-        return self.inner.inputs(steps, moment)
+    def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
+        return self.inner.inputs(steps, context)
 
-    def choose(self, steps: Array, outputs: list[Array], moment: Moment) -> list[Array]:
-        if moment.deterministic:
-            return self.inner.choose(steps, outputs, moment)
-        return self._exploration.explore(self, steps, outputs, moment)  # type: ignore[no-any-return]
+    def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
+        if context.deterministic:
+            return self.inner.choose(steps, outputs, context)
+        return self._exploration.explore(self, steps, outputs, context)
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,12 +77,20 @@ class EpsilonGreedy(_Exploration):
 
     epsilon: Strength = 0.1
 
-    def explore(self, own: _Exploring, steps: Array, outputs: list[Array], now: Moment) -> Any:
-        leaves = list(own.inner.choose(steps, outputs, now))
-        explores = own.random.random(own.size) < strength(self.epsilon, now, "epsilon", 1)
+    def explore(
+        self,
+        exploring: _BoundExploration,
+        steps: Array,
+        outputs: list[Array],
+        context: ActingContext,
+    ) -> list[Array]:
+        leaves = list(exploring.inner.choose(steps, outputs, context))
+        explores = exploring.random.random(exploring.size) < strength(
+            self.epsilon, context, "epsilon", 1
+        )
         if explores.any():
-            for i, leaf in enumerate(own.at_random.choose(steps, [], now)):
-                leaves[i] = np.where(seats.by_seat(explores, leaf), leaf, leaves[i])
+            for i, leaf in enumerate(exploring.at_random.choose(steps, [], context)):
+                leaves[i] = np.where(bound.by_stream(explores, leaf), leaf, leaves[i])
         return leaves
 
 
@@ -86,10 +100,17 @@ class Boltzmann(_Exploration):
 
     temperature: Strength = 1.0
 
-    def explore(self, own: _Exploring, steps: Array, outputs: list[Array], now: Moment) -> Any:
-        scores = own.inner.scores(steps, outputs)
-        temperature = strength(self.temperature, now, "temperature")
-        return seats.best(scores + temperature * own.random.gumbel(size=scores.shape), own.spec)
+    def explore(
+        self,
+        exploring: _BoundExploration,
+        steps: Array,
+        outputs: list[Array],
+        context: ActingContext,
+    ) -> list[Array]:
+        scores = exploring.inner.scores(steps, outputs)
+        temperature = strength(self.temperature, context, "temperature")
+        noise = exploring.random.gumbel(size=scores.shape)
+        return bound.best(scores + temperature * noise, exploring.spec)
 
 
 @dataclasses.dataclass(eq=False)
@@ -98,24 +119,27 @@ class GaussianNoise(_Exploration):
 
     scale: Strength = 0.1
 
-    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> Seats:
+    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundPolicy:
         if not any(leaf.dtype.kind == "f" for leaf in spec.action.specs):
             raise ValueError(
                 "action noise needs continuous actions; use EpsilonGreedy or Boltzmann"
             )
         return super().bind(spec, size, random)
 
-    def explore(self, own: _Exploring, steps: Array, outputs: list[Array], now: Moment) -> Any:
-        leaves, scale = (
-            list(own.inner.choose(steps, outputs, now)),
-            strength(self.scale, now, "scale"),
-        )
-        for i, spec in enumerate(own.spec.action.specs):
+    def explore(
+        self,
+        exploring: _BoundExploration,
+        steps: Array,
+        outputs: list[Array],
+        context: ActingContext,
+    ) -> list[Array]:
+        leaves = list(exploring.inner.choose(steps, outputs, context))
+        scale = strength(self.scale, context, "scale")
+        for i, spec in enumerate(exploring.spec.action.specs):
             if spec.dtype.kind == "f":
-                noise = self._noise(
-                    own.noise[i], scale * own.random.normal(size=leaves[i].shape), steps
-                )
-                leaves[i] = seats.clipped(leaves[i] + noise, spec)
+                fresh = scale * exploring.random.normal(size=leaves[i].shape)
+                noise = self._noise(exploring.noise[i], fresh, steps)
+                leaves[i] = bound.clipped(leaves[i] + noise, spec)
         return leaves
 
     def _noise(self, kept: Array, fresh: Array, steps: Array) -> Array:
@@ -130,7 +154,7 @@ class OrnsteinUhlenbeck(GaussianNoise):
     damping: float = 0.15
 
     def _noise(self, kept: Array, fresh: Array, steps: Array) -> Array:
-        acting = seats.acting(steps)
-        kept[seats.starting(steps)] = 0
+        acting = bound.acting(steps)
+        kept[bound.starting(steps)] = 0
         kept[acting] = (1 - self.damping) * kept[acting] + fresh[acting]
         return kept

@@ -3,18 +3,21 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.local import checked
 from trajectory_tools.collectors.envs.steps import AgentSpec
-from trajectory_tools.collectors.policies import seats
+from trajectory_tools.collectors.policies import bound
+from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
 from trajectory_tools.collectors.policies.rewriting import inlined
-from trajectory_tools.collectors.policies.seats import Moment, Policy, Seats
-from trajectory_tools.schema.arguments import MOST_STEPS, check_padding, whole_number
-from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding, whole_number
+from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.views import frames
+
+Model: TypeAlias = Callable[..., object]
+"""A Keras model, a TF-Agents network, or a function of a batch of observations."""
 
 
 def is_tensorflow(model: Any) -> bool:
@@ -33,10 +36,10 @@ class ModelPolicy(Policy):
             models and `tf.function`s do, and other functions get NumPy arrays.
     """
 
-    model: Callable[..., Any]
+    model: Model
     _: dataclasses.KW_ONLY
     history: int | None = None
-    pad: Literal["repeat", "zeros"] = "repeat"
+    pad: Padding = "repeat"
     join_channels: bool = False
     compile: bool | None = None
 
@@ -47,13 +50,14 @@ class ModelPolicy(Policy):
             raise ValueError("a recurrent network needs its state carried: pass the agent's policy")
         check_padding(self.pad)
         if self.history is not None or self.join_channels:
-            whole_number("history", self.history, most=MOST_STEPS)
+            history = whole_number("history", self.history, most=MOST_STEPS)
+            object.__setattr__(self, "history", history)
 
-    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> "ModelSeats":
-        return ModelSeats(self, spec, size, random)
+    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> "BoundModelPolicy":
+        return BoundModelPolicy(self, spec, size, random)
 
     @abc.abstractmethod
-    def outputs(self, result: Any, spec: AgentSpec, deterministic: bool) -> list[Any]:
+    def outputs(self, result: object, spec: AgentSpec, deterministic: bool) -> list[Any]:
         """The arrays or tensors to keep of what the model returned."""
 
     @abc.abstractmethod
@@ -62,26 +66,28 @@ class ModelPolicy(Policy):
 
     @abc.abstractmethod
     def choose(
-        self, own: "ModelSeats", steps: Array, outputs: list[Array], sample: bool
-    ) -> Any: ...
+        self, batch: "BoundModelPolicy", steps: Array, outputs: list[Array], sample: bool
+    ) -> list[Array]: ...
 
 
-class ModelSeats(Seats):
+class BoundModelPolicy(BoundPolicy):
     def __init__(
         self, policy: ModelPolicy, spec: AgentSpec, size: int, random: np.random.Generator
     ) -> None:
         super().__init__(spec, size, random)
-        self.policy, self.count = policy, seats.action_count(spec)
+        self.policy, self.count = policy, bound.action_count(spec)
         self._frames = [
-            np.zeros((size, policy.history or 0, *s.shape), s.dtype) for s in spec.observation.specs
+            np.zeros((size, policy.history or 0, *leaf.shape), leaf.dtype)
+            for leaf in spec.observation.specs
         ]
-        if is_tensorflow(policy.model) if policy.compile is None else policy.compile:
+        compiles = is_tensorflow(policy.model) if policy.compile is None else policy.compile
+        if compiles:
             self.graph = self.evaluate
 
-    def inputs(self, steps: Array, moment: Moment) -> list[Array]:
+    def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
         leaves = [steps[name] for name in self.spec.observation_fields]
         if self.policy.history is not None:
-            acting, starting = seats.acting(steps), seats.starting(steps)
+            acting, starting = bound.acting(steps), bound.starting(steps)
             for past, leaf in zip(self._frames, leaves):
                 past[starting] = leaf[starting, None] if self.policy.pad == "repeat" else 0
                 past[acting, :-1] = past[acting, 1:]
@@ -92,7 +98,8 @@ class ModelSeats(Seats):
         return leaves
 
     def evaluate(self, leaves: list[Any], deterministic: bool) -> list[Any]:
-        model, observation = self.policy.model, self.spec.observation.unflatten(leaves)
+        model: Any = self.policy.model
+        observation = self.spec.observation.unflatten(leaves)
         if hasattr(model, "state_spec"):  # A TF-Agents network.
             result = model(observation, step_type=None, network_state=())[0]
         else:
@@ -100,11 +107,12 @@ class ModelSeats(Seats):
         return self.policy.outputs(result, self.spec, deterministic)
 
     def _on_host(self, steps: Array, deterministic: bool) -> list[Array]:
-        """A plain function sees only the seats that act."""
-        acting = seats.acting(steps)
+        """A plain function sees only the streams that act."""
+        acting = bound.acting(steps)
         count = int(acting.sum())
+        results = self.evaluate([leaf[acting] for leaf in self._seen], deterministic)
         outputs = []
-        for leaf in map(np.asarray, self.evaluate([x[acting] for x in self._seen], deterministic)):
+        for leaf in map(np.asarray, results):
             if leaf.shape[:1] != (count,):
                 raise ValueError(
                     f"the policy got a batch of {count} observations, and returned shape "
@@ -122,15 +130,15 @@ class ModelSeats(Seats):
         scores = None if self.count is None else self.policy.scores(outputs, self.count)
         if scores is None:
             return None
-        if np.isnan(scores).any() and np.isnan(scores[seats.acting(steps)]).any():
+        if np.isnan(scores).any() and np.isnan(scores[bound.acting(steps)]).any():
             raise ValueError("the model returned NaN. Its training has probably diverged.")
         for name in self.spec.mask_fields:
             scores = np.where(steps[name].reshape(scores.shape), np.maximum(scores, -1e30), -np.inf)
         return scores
 
-    def choose(self, steps: Array, outputs: list[Array], moment: Moment) -> list[Array]:
-        outputs = outputs if self.graph else self._on_host(steps, moment.deterministic)
-        return self.policy.choose(self, steps, outputs, not moment.deterministic)  # type: ignore[no-any-return]
+    def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
+        outputs = outputs if self.graph else self._on_host(steps, context.deterministic)
+        return self.policy.choose(self, steps, outputs, not context.deterministic)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -144,8 +152,8 @@ class Actor(ModelPolicy):
 
     sample: bool = dataclasses.field(default=True, kw_only=True)
 
-    def outputs(self, result: Any, spec: AgentSpec, deterministic: bool) -> list[Any]:
-        if hasattr(result, "logits_parameter") and seats.action_count(spec):
+    def outputs(self, result: object, spec: AgentSpec, deterministic: bool) -> list[Any]:
+        if hasattr(result, "logits_parameter") and bound.action_count(spec):
             return [result.logits_parameter()]
         lone = spec.action.paths == [()]
         if lone and isinstance(result, tuple) and len(result) == 2 and hasattr(result[0], "shape"):
@@ -169,37 +177,46 @@ class Actor(ModelPolicy):
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(chances[:, None], np.log(values), values)
 
-    def choose(self, own: ModelSeats, steps: Array, outputs: list[Array], sample: bool) -> Any:
-        sample, layout = sample and self.sample, own.spec.action
-        scores = own.legal_scores(steps, outputs)
+    def choose(
+        self, batch: BoundModelPolicy, steps: Array, outputs: list[Array], sample: bool
+    ) -> list[Array]:
+        sample, layout = sample and self.sample, batch.spec.action
+        scores = batch.legal_scores(steps, outputs)
         if scores is not None:
-            return seats.best(
-                scores + own.random.gumbel(size=scores.shape) if sample else scores, own.spec
-            )
+            if sample:
+                scores = scores + batch.random.gumbel(size=scores.shape)
+            return bound.best(scores, batch.spec)
         if len(outputs) > len(layout.specs):
             mean, std = outputs
-            outputs = [mean + std * own.random.normal(size=mean.shape) if sample else mean]
-        leaves = [
-            leaf.reshape(own.size, *spec.shape)
-            if spec.size == 1 and leaf.size == own.size
-            else leaf
-            for leaf, spec in zip(outputs, layout.specs)
-        ]
-        leaves = checked(None, "the action", layout, layout.unflatten(leaves), (own.size,))
-        if any(x.dtype.kind == "f" and np.isnan(x[seats.acting(steps)]).any() for x in leaves):
+            outputs = [mean + std * batch.random.normal(size=mean.shape) if sample else mean]
+        return _as_actions(outputs, layout, bound.acting(steps))
+
+
+def _as_actions(outputs: list[Array], layout: Layout, acting: Array) -> list[Array]:
+    """Checks the actions of the streams that act, and clips continuous ones."""
+    size = len(acting)
+    leaves = [
+        leaf.reshape(size, *spec.shape) if spec.size == 1 and leaf.size == size else leaf
+        for leaf, spec in zip(outputs, layout.specs)
+    ]
+    leaves = checked(None, "the action", layout, layout.unflatten(leaves), (size,))
+    actions = []
+    for leaf, spec in zip(leaves, layout.specs):
+        if leaf.dtype.kind == "f" and np.isnan(leaf[acting]).any():
             raise ValueError("the policy returned NaN. Its training has probably diverged.")
-        for leaf, spec in zip(leaves, layout.specs):
-            if spec.dtype.kind != "f" and spec.minimum is not None:
-                outside = ((leaf < spec.minimum) | (leaf > spec.maximum))[seats.acting(steps)]
-                if outside.any():
-                    raise ValueError(
-                        f"expected an action from {spec.minimum} to {spec.maximum}, found "
-                        f"{leaf[seats.acting(steps)][outside][0]}. Discrete actions count from 0."
-                    )
-        return [
-            seats.clipped(leaf, spec) if spec.dtype.kind == "f" else leaf.astype(spec.dtype)
-            for leaf, spec in zip(leaves, layout.specs)
-        ]
+        if spec.dtype.kind == "f":
+            actions.append(bound.clipped(leaf, spec))
+            continue
+        if spec.minimum is not None:
+            taken = leaf[acting]
+            outside = taken[(taken < spec.minimum) | (taken > spec.maximum)]
+            if len(outside):
+                raise ValueError(
+                    f"expected an action from {spec.minimum} to {spec.maximum}, found "
+                    f"{outside[0]}. Discrete actions count from 0."
+                )
+        actions.append(leaf.astype(spec.dtype))
+    return actions
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -214,37 +231,44 @@ class Critic(ModelPolicy):
     value_range: tuple[float, float] | None = dataclasses.field(default=None, kw_only=True)
     quantiles: bool = dataclasses.field(default=False, kw_only=True)
 
-    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> ModelSeats:
-        if seats.action_count(spec) is None:
+    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundModelPolicy:
+        if bound.action_count(spec) is None:
             raise ValueError(f"a Critic needs one discrete action, found {spec.action.describe()}")
         if self.quantiles and self.value_range is not None:
             raise ValueError("give a Critic value_range or quantiles, not both")
         return super().bind(spec, size, random)
 
-    def outputs(self, result: Any, spec: AgentSpec, deterministic: bool) -> list[Any]:
-        heads = isinstance(result, list | tuple) and len(getattr(result[-1], "shape", ())) > 1
-        return [result[-1] if heads else result]
+    def outputs(self, result: object, spec: AgentSpec, deterministic: bool) -> list[Any]:
+        if isinstance(result, list | tuple) and len(getattr(result[-1], "shape", ())) > 1:
+            return [result[-1]]  # The last of several heads.
+        return [result]
 
     def scores(self, outputs: list[Array], count: int) -> Array:
         (values,) = outputs
-        spread = self.quantiles or self.value_range is not None
+        distributional = self.quantiles or self.value_range is not None
+        rank = 3 if distributional else 2
         found = values.shape
-        if spread and values.ndim == 2 and found[1] % count == 0:
+        if distributional and values.ndim == 2 and found[1] % count == 0:
             values = values.reshape(len(values), count, -1)
-        if values.ndim == 3 + spread:
+        if values.ndim == rank + 1:  # Several heads.
             values = values[:, -1]
-        if values.ndim != 2 + spread or values.shape[1] != count:
+        if values.ndim != rank or values.shape[1] != count:
+            expected = f"[B, {count}, N]" if distributional else f"[B, {count}]"
             raise ValueError(
-                f"expected values shaped [B, {count}{', N' * spread}] for {count} actions, found "
+                f"expected values shaped {expected} for {count} actions, found "
                 f"{list(found)}. For a distribution of values, pass value_range or quantiles."
             )
         if self.value_range is None:
-            return values.mean(axis=2) if spread else values
+            return values.mean(axis=2) if distributional else values
         if (values < 0).any() or (abs(values.sum(axis=2) - 1) > 1e-4).any():
             values = np.exp(values - values.max(axis=2, keepdims=True))
-        return values @ np.linspace(*self.value_range, values.shape[2]) / values.sum(axis=2)  # type: ignore[no-any-return]
+        atoms = np.linspace(*self.value_range, values.shape[2])
+        means: Array = values @ atoms / values.sum(axis=2)
+        return means
 
-    def choose(self, own: ModelSeats, steps: Array, outputs: list[Array], sample: bool) -> Any:
-        scores = own.legal_scores(steps, outputs)
+    def choose(
+        self, batch: BoundModelPolicy, steps: Array, outputs: list[Array], sample: bool
+    ) -> list[Array]:
+        scores = batch.legal_scores(steps, outputs)
         assert scores is not None
-        return seats.best(scores, own.spec)
+        return bound.best(scores, batch.spec)

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
-from trajectory_tools.collectors.policies import binding, seats
+from trajectory_tools.collectors.policies import binding, bound
+from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
 from trajectory_tools.collectors.policies.exploration import Strength, strength
-from trajectory_tools.collectors.policies.models import ModelSeats
+from trajectory_tools.collectors.policies.models import Actor, BoundModelPolicy, Critic, Model
 from trajectory_tools.collectors.policies.rewriting import rewriting
-from trajectory_tools.collectors.policies.seats import Moment, Policy, Seats
 from trajectory_tools.schema.specs import Array
 
 _STATES_KEPT = 64
@@ -27,20 +27,20 @@ class ParameterNoise(Policy):
     bring the root-mean-square change of the outputs on the latest states towards `distance`.
     """
 
-    policy: Any
+    policy: Actor | Critic | Model
     distance: Strength = 0.1
     scale: float = 0.05
     adaptation: float = 1.01
 
-    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> Seats:
+    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundPolicy:
         inner = binding.bind(self.policy, spec, size, random)
-        if not isinstance(inner, ModelSeats) or inner.graph is None:
+        if not isinstance(inner, BoundModelPolicy) or inner.graph is None:
             raise ValueError("ParameterNoise needs an Actor or a Critic of a TensorFlow model")
-        return _NoisySeats(self, inner)
+        return _BoundParameterNoise(self, inner)
 
 
-class _NoisySeats(Seats):
-    def __init__(self, settings: ParameterNoise, inner: ModelSeats) -> None:
+class _BoundParameterNoise(BoundPolicy):
+    def __init__(self, settings: ParameterNoise, inner: BoundModelPolicy) -> None:
         super().__init__(inner.spec, inner.size, inner.random)
         self._settings, self._inner, self.graph = settings, inner, self._graph
         self._seeds, self._scales = np.zeros(self.size, np.int32), np.zeros(self.size, np.float32)
@@ -49,7 +49,8 @@ class _NoisySeats(Seats):
         self._weights: set[Any] | None = None
 
     def _evaluate(self, leaves: list[Any], seed: Any, scale: Any) -> list[Any]:
-        graph, numbers = tf.compat.v1.get_default_graph(), {}  # type: ignore[var-annotated]
+        graph = tf.compat.v1.get_default_graph()
+        numbers: dict[Any, int] = {}  # Of the weights, so that each has noise of its own.
 
         def replace(op_type: str, inputs: Any, value: Any) -> Any:
             if op_type != "ReadVariableOp" or not value.dtype.is_floating:
@@ -77,13 +78,13 @@ class _NoisySeats(Seats):
             scalars = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float32)
             return self._noisy.get_concrete_function(specs, *scalars)
 
-    def inputs(self, steps: Array, moment: Moment) -> list[Array]:
-        leaves, starting = self._inner.inputs(steps, moment), seats.starting(steps)
-        if not moment.deterministic:
+    def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
+        leaves, starting = self._inner.inputs(steps, context), bound.starting(steps)
+        if not context.deterministic:
             if starting.any() and self._states:
-                self._adapt(strength(self._settings.distance, moment, "distance"))
-            acting = np.flatnonzero(seats.acting(steps))[-_STATES_KEPT:]
-            self._states.extend([leaf[seat].copy() for leaf in leaves] for seat in acting)
+                self._adapt(strength(self._settings.distance, context, "distance"))
+            acting = np.flatnonzero(bound.acting(steps))[-_STATES_KEPT:]
+            self._states.extend([leaf[stream].copy() for leaf in leaves] for stream in acting)
         self._seeds[starting] = self.random.integers(1 << 31, size=int(starting.sum()))
         self._scales[starting] = self._settings.scale
         return [self._seeds, self._scales, *leaves]
@@ -92,26 +93,32 @@ class _NoisySeats(Seats):
         states = [self._states[i % len(self._states)] for i in range(_STATES_KEPT)]
         leaves = [tf.constant(np.stack(leaf)) for leaf in zip(*states)]
         seed, function = np.int32(self.random.integers(1 << 31)), self._traced(leaves)
-        clean, noisy = (function(leaves, seed, np.float32(s)) for s in (0, self._settings.scale))
-        changes = np.concatenate([np.ravel(a.numpy() - b.numpy()) for a, b in zip(clean, noisy)])
-        too_far = np.sqrt(np.mean(np.square(changes, dtype=float))) > target
-        self._settings.scale *= self._settings.adaptation ** (-1 if too_far else 1)
+        clean = function(leaves, seed, np.float32(0))
+        noisy = function(leaves, seed, np.float32(self._settings.scale))
+        changes = np.concatenate([np.ravel(change) for change in map(np.subtract, clean, noisy)])
+        if np.sqrt(np.mean(np.square(changes, dtype=float))) > target:
+            self._settings.scale /= self._settings.adaptation
+        else:
+            self._settings.scale *= self._settings.adaptation
 
     def _graph(self, tensors: list[Any], deterministic: bool) -> list[Any]:
         seeds, scales, *leaves = tensors
         if deterministic:
             return self._inner.evaluate(leaves, True)
         function = self._traced([leaf[:1] for leaf in leaves])
-        signature = [tf.TensorSpec(x.shape[1:], x.dtype) for x in function.structured_outputs]
-        outputs = tf.map_fn(
-            lambda seat: [x[0] for x in function([leaf[None] for leaf in seat[2]], *seat[:2])],
-            (seeds, scales, leaves),
-            fn_output_signature=signature,
-        )
-        return list(outputs)
 
-    def choose(self, steps: Array, outputs: list[Array], moment: Moment) -> list[Array]:
-        return self._inner.choose(steps, outputs, moment)
+        def evaluate_one(stream: tuple[Any, Any, list[Any]]) -> list[Any]:
+            seed, scale, observation = stream
+            outputs = function([leaf[None] for leaf in observation], seed, scale)
+            return [output[0] for output in outputs]
+
+        signature = [
+            tf.TensorSpec(output.shape[1:], output.dtype) for output in function.structured_outputs
+        ]
+        return list(tf.map_fn(evaluate_one, (seeds, scales, leaves), fn_output_signature=signature))
+
+    def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
+        return self._inner.choose(steps, outputs, context)
 
     def scores(self, steps: Array, outputs: list[Array]) -> Array:
         return self._inner.scores(steps, outputs)

@@ -1,13 +1,13 @@
 """Changes what a policy's ops do while it is traced, without its knowing."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
-from tensorflow.python.framework import op_callbacks
+
+from trajectory_tools.bridge import internals
 
 _STATELESS = {
     "RandomUniform": ("StatelessRandomUniform", ["shape"]),
@@ -18,8 +18,7 @@ _STATELESS = {
 _RANDOM = {*_STATELESS, "RandomUniformInt"}
 
 
-@contextlib.contextmanager
-def rewriting(replace: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+def rewriting(replace: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
     """While tracing, lets `replace(op_type, inputs, output)` stand in for ops of this graph."""
     graph = tf.compat.v1.get_default_graph()
 
@@ -29,21 +28,12 @@ def rewriting(replace: Callable[[str, Any, Any], Any]) -> Iterator[None]:
         replacement = replace(tf.compat.as_str(op_type), inputs, outputs[0])
         return outputs if replacement is None else [replacement]
 
-    op_callbacks.add_op_callback(callback)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(callback)
+    return internals.op_callback(callback)
 
 
 def inlined(function: Any) -> Any:
     """The body of a `tf.function`, to be traced into this graph, where `rewriting` reaches it."""
-    if not hasattr(function, "python_function"):
-        return function
-    body = function.python_function
-    if not getattr(function, "_autograph", False):
-        return body
-    return tf.__internal__.autograph.tf_convert(body, ControlStatusCtx(Status.ENABLED))
+    return internals.traceable_body(function) if hasattr(function, "python_function") else function
 
 
 def seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
@@ -73,18 +63,6 @@ def seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
         return made
 
     return rewriting(replace)
-
-
-def without_replaced_ops(definition: Any) -> Any:
-    """A renamed FunctionDef without the random ops that nothing reads. XLA would still run them."""
-    copy = type(definition)()
-    copy.CopyFrom(definition)
-    copy.signature.name += "_seeded"
-    read = [name for node in definition.node_def for name in node.input]
-    used = {name.lstrip("^").split(":")[0] for name in [*read, *definition.control_ret.values()]}
-    del copy.node_def[:]
-    copy.node_def.extend(n for n in definition.node_def if n.op not in _RANDOM or n.name in used)
-    return copy
 
 
 def _bits(seed: Any, stream: int, shape: Any) -> Any:

@@ -1,14 +1,16 @@
 """TF-Agents' own policies, live or loaded from a SavedModel."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
-import optree
 import tensorflow as tf
 
+from trajectory_tools.collectors import tf_agents_internals
+from trajectory_tools.collectors.ancestry import class_names
 from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
+from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy
 from trajectory_tools.collectors.policies.rewriting import inlined
-from trajectory_tools.collectors.policies.seats import Moment, Seats
 from trajectory_tools.schema import trajectories
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import FIRST
@@ -17,20 +19,32 @@ from trajectory_tools.schema.specs import Array, Layout
 _EXPLORERS = ("EpsilonGreedyPolicy", "BoltzmannPolicy", "GaussianPolicy", "OUNoisePolicy")
 
 
+class StockPolicy(Protocol):
+    """A `TFPolicy`, a `PyPolicy`, or what `PolicySaver` saved."""
+
+    @property
+    def action(self) -> Callable[..., object]: ...
+
+    @property
+    def get_initial_state(self) -> Callable[..., object]: ...
+
+
 def is_stock(policy: Any) -> bool:
     return hasattr(policy, "action") and hasattr(policy, "get_initial_state")
 
 
-def bind(policy: Any, spec: AgentSpec, size: int, random: np.random.Generator) -> Seats:
-    kinds = {kind.__name__ for kind in type(policy).__mro__}
-    if "PyTFEagerPolicyBase" in kinds:
-        return _GraphSeats(policy._policy, spec, size, random)
-    return (_PythonSeats if "PyPolicy" in kinds else _GraphSeats)(policy, spec, size, random)
+def bind(policy: Any, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundPolicy:
+    classes = class_names(policy)
+    if "PyTFEagerPolicyBase" in classes:
+        return _BoundTFPolicy(tf_agents_internals.policy_inside_eager(policy), spec, size, random)
+    if "PyPolicy" in classes:
+        return _BoundPyPolicy(policy, spec, size, random)
+    return _BoundTFPolicy(policy, spec, size, random)
 
 
 def _greedy(policy: Any) -> Any:
     while type(policy).__name__ in _EXPLORERS:
-        policy = getattr(policy, "wrapped_policy", None) or policy._wrapped_policy
+        policy = tf_agents_internals.policy_inside_explorer(policy)
     if not hasattr(policy, "info_spec") or type(policy).__name__ == "RandomTFPolicy":
         return policy  # A SavedModel, or a policy that has no better action.
     return trajectories.tf_agents.policies.greedy_policy.GreedyPolicy(policy)
@@ -40,7 +54,17 @@ def _where(condition: Any, chosen: Any, other: Any) -> Any:
     return tf.where(tf.reshape(condition, [-1] + [1] * (other.shape.rank - 1)), chosen, other)
 
 
-class _GraphSeats(Seats):
+def _check_spec(name: str, ours: Layout, theirs: Layout) -> None:
+    """Dtypes may differ, since values are cast."""
+    same_shapes = [spec.shape for spec in ours.specs] == [spec.shape for spec in theirs.specs]
+    if not same_shapes or ours.names != theirs.names:
+        raise ValueError(
+            f"the policy's {name} spec is not the environment's: "
+            f"{ours.difference(theirs)}. Build it from env.{name}_spec(agent)."
+        )
+
+
+class _BoundTFPolicy(BoundPolicy):
     def __init__(
         self, policy: Any, spec: AgentSpec, size: int, random: np.random.Generator
     ) -> None:
@@ -49,51 +73,44 @@ class _GraphSeats(Seats):
         self._observed = spec.observation
         if hasattr(policy, "time_step_spec"):
             self._observed = Layout(policy.time_step_spec.observation)
-            for name, ours, theirs in (
-                ("observation", spec.observation, self._observed),
-                ("action", spec.action, Layout(policy.action_spec)),
-            ):
-                if [s.shape for s in ours.specs] != [
-                    s.shape for s in theirs.specs
-                ] or ours.names != theirs.names:
-                    raise ValueError(
-                        f"the policy's {name} spec is not the environment's: "
-                        f"{ours.difference(theirs)}. Build it from env.{name}_spec(agent)."
-                    )
-        self._state = [x.numpy() for x in tf.nest.flatten(policy.get_initial_state(size))]
-        if hasattr(policy, "info_spec"):
-            self.info = Layout(policy.info_spec)
-        else:
-            steps = map_leaves(tf.constant, self._fields(np.zeros(size, spec.dtype)))
-            try:
-                step = policy.action(self._time_step(steps), policy.get_initial_state(size))
-            except (ValueError, TypeError) as error:
-                raise ValueError(
-                    "the saved policy does not take this environment's observations, "
-                    f"{map_leaves(str, spec.observation.spec)}, in batches of {size}"
-                ) from error
-            self.info = Layout.of(step.info)
+            _check_spec("observation", spec.observation, self._observed)
+            _check_spec("action", spec.action, Layout(policy.action_spec))
+        # State goes through tf.nest, which gives a policy back its lists as lists.
+        self._state = [leaf.numpy() for leaf in tf.nest.flatten(policy.get_initial_state(size))]
+        self.info = Layout(policy.info_spec) if hasattr(policy, "info_spec") else self._saved_info()
         self._chosen = len(spec.action.specs) + len(self.info.specs)
         self.graph = self._graph
 
-    @staticmethod
-    def _fields(steps: Array) -> dict[str, Array]:
-        return {name: steps[name] for name in steps.dtype.names or ()}
+    def _saved_info(self) -> Layout:
+        """A SavedModel has no specs, so it is called once."""
+        records = np.zeros(self.size, self.spec.dtype)
+        steps = {name: tf.constant(records[name]) for name in self.spec.dtype.names or ()}
+        try:
+            state = self._policy.get_initial_state(self.size)
+            step = self._policy.action(self._time_step(steps), state)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                "the saved policy does not take this environment's observations, "
+                f"{map_leaves(str, self.spec.observation.spec)}, in batches of {self.size}"
+            ) from error
+        return Layout.of(step.info)
 
     def _time_step(self, steps: dict[str, Any]) -> Any:
-        leaves = zip(self.spec.observation_fields, self._observed.specs)
-        observation = self._observed.unflatten([tf.cast(steps[n], s.dtype) for n, s in leaves])
-        reward = tf.where(steps["kind"] == FIRST, 0.0, tf.cast(steps["reward"], tf.float32))
-        return trajectories.TimeStep(steps["kind"], reward, steps["discount"], observation)
+        fields = zip(self.spec.observation_fields, self._observed.specs)
+        leaves = [tf.cast(steps[name], spec.dtype) for name, spec in fields]
+        observation = self._observed.unflatten(leaves)
+        reward = tf.where(steps["step_type"] == FIRST, 0.0, tf.cast(steps["reward"], tf.float32))
+        return trajectories.TimeStep(steps["step_type"], reward, steps["discount"], observation)
 
-    def inputs(self, steps: Array, moment: Moment) -> list[Array]:
+    def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
         return [steps, *self._state]
 
     def _graph(self, tensors: list[Any], deterministic: bool) -> list[Any]:
         steps, *kept = tensors
         initial = self._policy.get_initial_state(self.size)
         state = [
-            _where(steps["kind"] == FIRST, *pair) for pair in zip(tf.nest.flatten(initial), kept)
+            _where(steps["step_type"] == FIRST, *pair)
+            for pair in zip(tf.nest.flatten(initial), kept)
         ]
         policy = _greedy(self._policy) if deterministic else self._policy
         action = inlined(policy.action) if hasattr(policy, "info_spec") else policy.action
@@ -105,18 +122,19 @@ class _GraphSeats(Seats):
         else:  # Without its exploration the policy reports less.
             leaves += [tf.zeros((self.size, *spec.shape)) for spec in self.info.specs]
         chosen = [
-            tf.reshape(tf.cast(x, s.dtype), (self.size, *s.shape)) for x, s in zip(leaves, specs)
+            tf.reshape(tf.cast(leaf, spec.dtype), (self.size, *spec.shape))
+            for leaf, spec in zip(leaves, specs)
         ]
         after = [tf.reshape(new, old.shape) for new, old in zip(tf.nest.flatten(step.state), kept)]
-        return chosen + [_where(steps["live"] == ACTING, *pair) for pair in zip(after, kept)]
+        return chosen + [_where(steps["status"] == ACTING, *pair) for pair in zip(after, kept)]
 
-    def choose(self, steps: Array, outputs: list[Array], moment: Moment) -> list[Array]:
+    def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
         self._state = outputs[self._chosen :]
         return outputs[: self._chosen]
 
 
-class _PythonSeats(Seats):
-    """A `PyPolicy`, called with one seat at a time."""
+class _BoundPyPolicy(BoundPolicy):
+    """A `PyPolicy`, called with one stream at a time."""
 
     def __init__(
         self, policy: Any, spec: AgentSpec, size: int, random: np.random.Generator
@@ -125,19 +143,20 @@ class _PythonSeats(Seats):
         self._policy, self.info = policy, Layout(policy.info_spec)
         self._states: list[Any] = [()] * size
 
-    def choose(self, steps: Array, outputs: list[Array], moment: Moment) -> list[Array]:
+    def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
         specs = self.spec.action.specs + self.info.specs
         leaves = [np.zeros((self.size, *spec.shape), spec.dtype) for spec in specs]
-        for seat in np.flatnonzero(steps["live"] == ACTING):
-            record = steps[seat]
-            if record["kind"] == FIRST:
-                self._states[seat] = self._policy.get_initial_state()
-            reward = np.float32(record["reward"] * (record["kind"] != FIRST))
-            seen = optree.tree_map(np.array, self.spec.observations(record))
-            time_step = trajectories.TimeStep(record["kind"], reward, record["discount"], seen)
-            action, self._states[seat], info = self._policy.action(time_step, self._states[seat])
-            for leaf, value in zip(
-                leaves, self.spec.action.leaves(action) + self.info.leaves(info)
-            ):
-                leaf[seat] = value
+        for stream in np.flatnonzero(steps["status"] == ACTING):
+            record = steps[stream]
+            if record["step_type"] == FIRST:
+                self._states[stream] = self._policy.get_initial_state()
+            reward = np.float32(0 if record["step_type"] == FIRST else record["reward"])
+            seen = map_leaves(np.array, self.spec.observations(record))
+            time_step = trajectories.TimeStep(record["step_type"], reward, record["discount"], seen)
+            action, self._states[stream], info = self._policy.action(
+                time_step, self._states[stream]
+            )
+            values = self.spec.action.leaves(action) + self.info.leaves(info)
+            for leaf, value in zip(leaves, values):
+                leaf[stream] = value
         return leaves

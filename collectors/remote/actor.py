@@ -61,8 +61,7 @@ class Collector:
             with contextlib.suppress(RuntimeError):  # TensorFlow has already chosen its devices.
                 tf.config.set_visible_devices([], "GPU")
         self._stack, self._outbox = contextlib.ExitStack(), _Outbox()
-        recipe, copies, workers = origin = cloudpickle.loads(plan.origin)
-        env = self._stack.enter_context(Environment(recipe.start(copies, workers), origin))
+        env = self._stack.enter_context(Environment(cloudpickle.loads(plan.make_copies)))
         try:
             sent = cloudpickle.loads(plan.policies)
         except Exception as error:
@@ -91,7 +90,7 @@ class Collector:
         if not order.resumes:
             self._end_ticks()
         if order.cut:
-            driver.env.user = None
+            driver.env.request_reset()
             driver.take_result(0)
             self._outbox.take()
         driver.steps = order.total
@@ -110,14 +109,14 @@ class Collector:
         due = time.monotonic() + (_REPORT_SECONDS if self._writer is None else _FLUSH_SECONDS)
         for ended in self._ticks:
             if ended == self._owed:
-                return self._end_ticks()
+                self._end_ticks()
+                return
             if (
                 self._driver.steps >= order.total + order.steps
                 or self._outbox.bytes >= _REPORT_BYTES
                 or time.monotonic() > due
             ):
-                return None
-        return None
+                return
 
     def _end_ticks(self) -> None:
         ticks, self._ticks = self._ticks, None

@@ -5,28 +5,40 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
 
 import cloudpickle
 
 from trajectory_tools.collectors.envs.batch import Environment
-from trajectory_tools.collectors.envs.make import make_env
-from trajectory_tools.collectors.observers import Outlets
+from trajectory_tools.collectors.envs.make import EnvSource, make_env
+from trajectory_tools.collectors.observers import Observers, Target
+from trajectory_tools.collectors.policies.multi_agent import Policies
 from trajectory_tools.collectors.progress import (
     Progress,
     StopFlag,
-    check_limits,
+    checked_limits,
     deferred_interrupt,
 )
 from trajectory_tools.collectors.remote import cluster, weights
 from trajectory_tools.collectors.remote.actor import Report
-from trajectory_tools.collectors.remote.fleet import POLL_SECONDS, ActorStatus, Fleet, Member
-from trajectory_tools.collectors.remote.pace import Pace
-from trajectory_tools.collectors.remote.plan import Plan, pickled, writer_arguments
+from trajectory_tools.collectors.remote.plan import Plan, WriterOptions, pickled, writer_arguments
+from trajectory_tools.collectors.remote.pool import (
+    POLL_SECONDS,
+    ActorPool,
+    ActorStatus,
+    Member,
+    Received,
+)
+from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.collectors.remote.run import Run
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.schema.arguments import whole_number
+
+
+class _Background(NamedTuple):
+    thread: threading.Thread
+    run: Run
 
 
 class RayDriver:
@@ -51,60 +63,68 @@ class RayDriver:
 
     def __init__(
         self,
-        env: Any,
-        policies: Any = None,
-        buffers: Any = None,
-        observers: Any = (),
+        env: Environment | EnvSource,
+        policies: Policies = None,
+        buffers: Target | None = None,
+        observers: Target | Sequence[Target] = (),
         seed: int | None = 0,
         *,
         actors: int = 2,
         address: str | None = None,
-        policy_factory: Callable[[Environment], Any] | None = None,
+        policy_factory: Callable[[Environment], Policies] | None = None,
         directory: str | os.PathLike[str] | None = None,
-        writer_options: Mapping[str, Any] | None = None,
+        writer_options: WriterOptions | None = None,
         samples_per_insert: float | None = None,
         warmup_steps: int = 0,
         slack_steps: int = 1000,
         max_restarts: int = 3,
         start_timeout: float = 300.0,
-        actor_options: Mapping[str, Any] | None = None,
+        actor_options: Mapping[str, object] | None = None,
         deterministic: bool = False,
         jit_compile: bool | None = None,
     ) -> None:
-        whole_number("actors", actors)
+        actors = whole_number("actors", actors)
+        max_restarts = whole_number("max_restarts", max_restarts, least=0)
         writer = writer_arguments(directory, writer_options or {})
-        self._pace = Pace(samples_per_insert, warmup_steps, slack_steps)
+        self._limiter = RateLimiter(samples_per_insert, warmup_steps, slack_steps)
         self.env: Environment = env if isinstance(env, Environment) else make_env(env)
         if policies is None and policy_factory is not None:
             policies = policy_factory(self.env)
         self.policies, self.buffers, self.deterministic = policies, buffers, deterministic
         self.steps = 0  # Of all actors. Schedules follow it; set it when resuming.
-        self._outlets = Outlets(buffers, observers, self.env.copies.traits.several_agents)
-        self._outlets.check_agents(self.env.agents)
+        self._observers = Observers(buffers, observers, self.env.copies.traits.several_agents)
+        self._observers.check_agents(self.env.agents)
         weights.read(policies)  # Refuses unbuilt models before anything has started.
         plan = Plan(
-            cloudpickle.dumps(self.env.origin),
-            pickled(policies) if policy_factory is None else cloudpickle.dumps(policy_factory),
-            policy_factory is not None,
-            jit_compile,
-            buffers is not None or observers not in ((), []),
-            writer,
+            make_copies=cloudpickle.dumps(self.env.make_copies),
+            policies=pickled(policies)
+            if policy_factory is None
+            else cloudpickle.dumps(policy_factory),
+            by_factory=policy_factory is not None,
+            jit_compile=jit_compile,
+            sends_rows=len(self._observers) > 0,
+            writer=writer,
         )
-        self._background: tuple[threading.Thread, Run] | None = None
+        self._background: _Background | None = None
         self._error: BaseException | None = None
         self._stopping, self._closed = threading.Event(), False
         with contextlib.ExitStack() as stack:
             private = stack.enter_context(cluster.connection(address))
             # On our own cluster nothing competes for cores, and no driver should wait for one.
             options = {"num_cpus": 0 if private else 1, "scheduling_strategy": "SPREAD"}
-            self._fleet = fleet = Fleet(
-                plan, actors, self.env.num_envs, seed,
-                options | dict(actor_options or {}), max_restarts, start_timeout,
-            )  # fmt: skip
-            stack.callback(fleet.close)
-            while len(fleet.idle()) < actors:
-                fleet.fill()
-                if received := fleet.receive():
+            self._pool = pool = ActorPool(
+                plan=plan,
+                size=actors,
+                copies=self.env.num_envs,
+                seed=seed,
+                options={**options, **(actor_options or {})},
+                max_restarts=max_restarts,
+                start_timeout=start_timeout,
+            )
+            stack.callback(pool.close)
+            while len(pool.idle()) < actors:
+                pool.fill()
+                if received := pool.receive():
                     self._deliver(*received)
             stack.callback(self.env.close)
             self._resources = stack.pop_all()
@@ -113,7 +133,7 @@ class RayDriver:
     @property
     def actors(self) -> tuple[ActorStatus, ...]:
         """Each actor's `pid`, `node`, `steps`, `restarts` and `staleness`."""
-        return self._fleet.status()
+        return self._pool.status()
 
     def run(
         self,
@@ -125,12 +145,12 @@ class RayDriver:
         progress: bool | None = None,
     ) -> Result:
         """As `MultiAgentDriver.run`, with the weights as they are now. Limits are totals."""
-        check_limits(steps, episodes, stop)
+        steps, episodes = checked_limits(steps, episodes, stop)
         run, bar = self._begin(steps, episodes, deterministic), Progress(steps, episodes, progress)
         with deferred_interrupt() as interrupted, contextlib.closing(bar):
             self._collect(
                 run,
-                lambda: bool(interrupted) or (stop is not None and stop.is_set()),
+                lambda: interrupted.is_set() or (stop is not None and stop.is_set()),
                 lambda: bar.update(run.steps, len(run.finished)),
             )
         return run.result()
@@ -143,7 +163,7 @@ class RayDriver:
         deterministic: bool | None = None,
     ) -> None:
         """Collects in the background until a limit is reached, or until `stop`."""
-        check_limits(steps, episodes, self._stopping)
+        steps, episodes = checked_limits(steps, episodes, self._stopping)
         run = self._begin(steps, episodes, deterministic)
 
         def work() -> None:
@@ -152,20 +172,20 @@ class RayDriver:
             except BaseException as error:
                 self._error = error
             finally:
-                self._pace.set_running(False)
+                self._limiter.set_running(False)
 
         self._stopping.clear()
-        self._pace.set_running(True)
-        self._background = threading.Thread(target=work, name="RayDriver", daemon=True), run
-        self._background[0].start()
+        self._limiter.set_running(True)
+        thread = threading.Thread(target=work, name="RayDriver", daemon=True)
+        self._background = _Background(thread, run)
+        thread.start()
 
     def wait_to_sample(self, items: int, timeout: float | None = None) -> bool:
         """Call it before each batch. Waits until `samples_per_insert` allows that many items.
 
         Returns False once collection has ended and allows no more. Raises its error if it failed.
         """
-        whole_number("items", items)
-        granted = self._pace.take(items, timeout)
+        granted = self._limiter.take(whole_number("items", items), timeout)
         self._raise_failure()
         return granted
 
@@ -173,7 +193,7 @@ class RayDriver:
         """Gives the actors the current weights for their next blocks. Returns their version."""
         self._check_open()
         self._raise_failure()
-        return self._fleet.publish(weights.read(self.policies))
+        return self._pool.publish(weights.read(self.policies))
 
     def stop(self) -> Result:
         """Takes in the blocks under way, and returns all that was collected since `start`."""
@@ -208,12 +228,14 @@ class RayDriver:
         if error is not None:
             raise error
 
-    def _begin(self, steps: int | None, episodes: int | None, greedy: bool | None) -> Run:
+    def _begin(self, steps: int | None, episodes: int | None, deterministic: bool | None) -> Run:
         self._check_open()
         if self._background is not None:
             raise RuntimeError("background collection was started; call stop() first")
         self.publish()
-        return Run(self._fleet, steps, episodes, self.deterministic if greedy is None else greedy)
+        if deterministic is None:
+            deterministic = self.deterministic
+        return Run(self._pool, steps, episodes, deterministic)
 
     def _collect(self, run: Run, stopped: Callable[[], bool], show: Callable[[], None]) -> None:
         try:
@@ -221,39 +243,42 @@ class RayDriver:
                 self._deliver(member, report)
                 show()
         except BaseException:
-            self._fleet.abandon()
+            self._pool.abandon()
             raise
 
-    def _reports(self, run: Run, stopped: Callable[[], bool]) -> Iterator[tuple[Member, Report]]:
+    def _reports(self, run: Run, stopped: Callable[[], bool]) -> Iterator[Received]:
         """Gives an actor its next order before its report is delivered, so that both overlap."""
-        fleet, received, ending = self._fleet, None, False
+        pool, ending = self._pool, False
+        received: Received | None = None
         while not self._closed:
             ending = ending or run.complete or stopped()
             if ending:
                 run.wind_down(self.steps)
             else:
-                fleet.fill()
-                taken = fleet.reserved() + (received[1].result.steps if received else 0)
-                run.order(self.steps, self._pace.room(taken) if self._pace.running else math.inf)
+                pool.fill()
+                taken = pool.reserved() + (received.report.result.steps if received else 0)
+                run.order(
+                    self.steps, self._limiter.room(taken) if self._limiter.running else math.inf
+                )
             if received:
                 yield received
-            if ending and all(member.order is None for member in fleet.members):
+            if ending and all(member.order is None for member in pool.members):
                 return
-            if len(fleet.idle()) == fleet.size:
+            if len(pool.idle()) == pool.size:
                 received = None
-                self._pace.rest(POLL_SECONDS)
-            elif received := fleet.receive():
-                run.count(received[0], received[1].result)
-                self.steps += received[1].result.steps
+                self._limiter.rest(POLL_SECONDS)
+            elif received := pool.receive():
+                run.count(received.member, received.report.result)
+                self.steps += received.report.result.steps
 
     def _deliver(self, member: Member, report: Report) -> None:
-        """Outlets see one writer, with a lane for each copy of each actor."""
-        fleet = self._fleet
+        """Observers see one writer, with a lane for each copy of each actor."""
+        pool = self._pool
         for agent, block in report.blocks:
             marks = block.marks.copy()
-            marks["lane"] += member.index * fleet.copies
-            lanes = fleet.size * fleet.copies
-            self._outlets.deliver(
-                {agent: block._replace(marks=marks, writer=fleet.name, lanes=lanes)}
+            marks["lane"] += member.index * pool.copies
+            lanes = pool.size * pool.copies
+            self._observers.deliver(
+                {agent: block._replace(marks=marks, writer=pool.name, lanes=lanes)}
             )
-        self._pace.insert(report.result.steps)
+        self._limiter.insert(report.result.steps)

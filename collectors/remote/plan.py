@@ -1,8 +1,7 @@
 """What the learner sends to make an actor."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import cloudpickle
 
@@ -14,10 +13,20 @@ UNSENDABLE = (
 )
 
 
+class WriterOptions(TypedDict, total=False):
+    """The arguments of `TFRecordWriter` that actors can be given."""
+
+    shard_bytes: int
+    keep_bytes: int | None
+    compression: str | None
+    flush_seconds: float
+    metadata: dict[str, Any] | None
+
+
 class Plan(NamedTuple):
     """What all actors are made from. The user's objects are pickled once, at construction."""
 
-    origin: bytes
+    make_copies: bytes
     policies: bytes
     by_factory: bool
     jit_compile: bool | None
@@ -33,7 +42,7 @@ def pickled(policies: Any) -> bytes:
 
 
 def writer_arguments(
-    directory: str | os.PathLike[str] | None, options: Mapping[str, Any]
+    directory: str | os.PathLike[str] | None, options: WriterOptions
 ) -> dict[str, Any] | None:
     if directory is None:
         if options:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from trajectory_tools.collectors.remote.fleet import Fleet, Member
+from trajectory_tools.collectors.remote.pool import ActorPool, Member
 from trajectory_tools.collectors.results import Episode, Result
 
 _ORDER_STEPS = 1 << 16  # An actor reports sooner, after a short time or a few megabytes.
@@ -11,14 +11,14 @@ _ORDER_STEPS = 1 << 16  # An actor reports sooner, after a short time or a few m
 
 class Run:
     def __init__(
-        self, fleet: Fleet, steps: int | None, episodes: int | None, deterministic: bool
+        self, pool: ActorPool, steps: int | None, episodes: int | None, deterministic: bool
     ) -> None:
-        self._fleet, self._deterministic = fleet, deterministic
+        self._pool, self._deterministic = pool, deterministic
         self._most = math.inf if steps is None else steps
         # Shares are fixed beforehand: giving more to whoever ends first would favour short ones.
         self._owed = [
-            None if episodes is None else (int(episodes) + fleet.size - 1 - i) // fleet.size
-            for i in range(fleet.size)
+            None if episodes is None else len(range(index, episodes, pool.size))
+            for index in range(pool.size)
         ]
         self.steps = 0
         self.finished: list[Episode] = []
@@ -29,29 +29,32 @@ class Run:
 
     def order(self, total: int, room: float) -> None:
         """Sets idle actors to work on at most `room` steps, rounded up to whole ticks."""
-        fleet = self._fleet
-        room = min(room, self._most - self.steps - fleet.reserved())
-        idle = [member for member in fleet.idle() if self._owed[member.index] != 0]
+        pool = self._pool
+        room = min(room, self._most - self.steps - pool.reserved())
+        idle = [member for member in pool.idle() if self._owed[member.index] != 0]
         for i, member in enumerate(sorted(idle, key=lambda member: member.steps)):
             if room > 0:
                 share = min(room / (len(idle) - i), _ORDER_STEPS)
-                steps = math.ceil(share / fleet.copies) * fleet.copies
-                fleet.send(member, steps, total, self._deterministic, self._owed[member.index])
+                steps = math.ceil(share / pool.copies) * pool.copies
+                pool.send(member, steps, total, self._deterministic, self._owed[member.index])
                 room -= steps
 
     def wind_down(self, total: int) -> None:
         """Fetches the last rows of actors that were stopped short of their episodes."""
-        for member in self._fleet.idle():
+        for member in self._pool.idle():
             if member.resumes:
-                self._fleet.send(member, 0, total, self._deterministic, None)
+                self._pool.send(member, 0, total, self._deterministic, None)
 
     def count(self, member: Member, result: Result) -> None:
-        first = member.index * self._fleet.copies
+        first = member.index * self._pool.copies
         self.steps += result.steps
-        self.finished += [dataclasses.replace(e, env=first + e.env) for e in result.finished]
+        self.finished += [
+            dataclasses.replace(episode, env=first + episode.env) for episode in result.finished
+        ]
         if (owed := self._owed[member.index]) is not None:
             self._owed[member.index] = owed - result.episodes
-            member.resumes &= owed > result.episodes
+            if result.episodes >= owed:
+                member.resumes = False
 
     def result(self) -> Result:
         return Result(self.steps, tuple(self.finished))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.collectors.policies.seats import Policy
+from trajectory_tools.collectors.policies.bound import Policy
 from trajectory_tools.schema.specs import Array
 
 _DEPTH = 12
@@ -31,7 +31,8 @@ def assign(policies: Any, values: Mapping[str, Array]) -> None:
         if path in values or not isinstance(held, np.ndarray)  # Others are the actor's own state.
     }
     for path in found | dict(values):
-        ours, theirs = (tuple(d[path].shape) if path in d else "nothing" for d in (found, values))
+        ours = tuple(found[path].shape) if path in found else "nothing"
+        theirs = values[path].shape if path in values else "nothing"
         if ours != theirs:
             raise ValueError(
                 f"at {path} the learner has {theirs} and the actor has {ours}. Both need policies "

@@ -5,11 +5,15 @@ which `tests/bridge/test_internals.py` has passed.
 """
 
 import abc
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue as StructuredValue
+from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_callbacks
 from tensorflow.python.framework.tensor import BoundedTensorSpec as BoundedTensorSpec
 from tensorflow.python.saved_model import nested_structure_coder, registration
 from tensorflow.python.trackable.base import Trackable
@@ -18,6 +22,37 @@ from tensorflow.python.trackable.base import Trackable
 def encode_specs(specs: Any) -> bytes:
     """A nest of tensor specs as a `StructuredValue`, which is what TF-Agents' sidecars hold."""
     return bytes(nested_structure_coder.encode_structure(specs).SerializeToString())
+
+
+def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Runs a concrete function of one tensor. The public call makes a tick 30% slower."""
+    captured = function.captured_inputs
+
+    def call(argument: tf.Tensor) -> tf.Tensor:
+        (output,) = execute.execute(
+            function.name, 1, [argument, *captured], None, context.context()
+        )
+        return output
+
+    return call
+
+
+@contextlib.contextmanager
+def op_callback(callback: Callable[..., Any]) -> Iterator[None]:
+    """Lets `callback` replace the outputs of each op that is made. No public hook does."""
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def traceable_body(function: Any) -> Any:
+    """A `tf.function`'s body as it would trace it. Its `autograph` setting is not public."""
+    if not getattr(function, "_autograph", False):
+        return function.python_function
+    enabled = ControlStatusCtx(Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(function.python_function, enabled)
 
 
 class Checkpointed(Trackable, abc.ABC):  # type: ignore[misc]

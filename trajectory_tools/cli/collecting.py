@@ -71,16 +71,17 @@ def collect(run: Run) -> None:
             bar = None if sys.stderr.isatty() else False
             result = driver.run(settings.steps, settings.episodes, progress=bar)
     except KeyboardInterrupt:
-        kept = (
-            f"The steps so far are in {settings.out}." if folder.writer else "Nothing was written."
-        )
-        raise KeyboardInterrupt(kept) from None
+        if folder.writer is None:
+            raise KeyboardInterrupt("Nothing was written.") from None
+        raise KeyboardInterrupt(f"The steps so far are in {settings.out}.") from None
     if folder.writer is None:
         raise ValueError("the run ended before any agent had a whole row. Raise --steps.")
     counts = f"Steps: {result.steps:,}. Whole episodes: {result.episodes:,}."
     console.say(f"Wrote {settings.out}. {counts}")
     if 0 < len(result.returns) <= _MOST_LINES:
-        lines = [[printable(agent), f"{own.mean():.5g}"] for agent, own in result.returns.items()]
+        lines = [
+            [printable(agent), f"{returns.mean():.5g}"] for agent, returns in result.returns.items()
+        ]
         console.say(console.table(["agent", "mean return"], lines))
 
 

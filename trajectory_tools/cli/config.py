@@ -54,14 +54,20 @@ def describe(source: str, options: Mapping[str, Any], parameters: Mapping[str, A
     if unused := [name for name in parameters if name not in resolver.used]:
         raise ValueError(f"{source} uses no parameter named {', '.join(map(repr, unused))}")
     given = {key: value for key, value in options.items() if value not in (None, {})}
-    for key, value in ({_RIVALS[key]: None for key in given if key in _RIVALS} | given).items():
-        for target in (values, saved):
-            if isinstance(value, dict) and isinstance(target.get(key), dict):
-                target[key] = target[key] | value
-            elif not isinstance(value, dict) or target.get(key) is None:
-                target[key] = value
+    overruled = {_RIVALS[key]: None for key in given if key in _RIVALS}
+    for key, value in (overruled | given).items():
+        _override(values, key, value)
+        _override(saved, key, value)
     masked = {key: saved[key] for key in values if saved[key] != values[key]}
     return Run(checked(values), parameters, masked)
+
+
+def _override(values: dict[Any, Any], key: str, option: Any) -> None:
+    """Mappings are merged. Anything else that stands in a mapping's place is left to be refused."""
+    if not isinstance(option, dict) or values.get(key) is None:
+        values[key] = option
+    elif isinstance(values[key], dict):
+        values[key] = values[key] | option
 
 
 class _Resolver:
@@ -86,9 +92,9 @@ class _Resolver:
             raise ValueError(f"{path} is not UTF-8 text at byte {error.position}") from None
         except yaml.YAMLError as error:
             reason = " ".join(str(error).replace(f'in "{path}",', "at").split())
-            hint = ". Look there for a tab, a non-breaking space or a missing quote."
-            unseen = isinstance(error, yaml.scanner.ScannerError)
-            raise ValueError(f"{path} is not valid YAML: {reason}{hint * unseen}") from None
+            if isinstance(error, yaml.scanner.ScannerError):
+                reason += ". Look there for a tab, a non-breaking space or a missing quote."
+            raise ValueError(f"{path} is not valid YAML: {reason}") from None
         except OmegaConfBaseException as error:
             reason = str(error).splitlines()[0].rpartition("while resolving interpolation: ")[2]
             raise ValueError(f"{path}, key {error.full_key}: {reason}") from None

@@ -23,10 +23,14 @@ _PLAIN = (ValueError, OSError, ImportError)
 
 def say(text: str, *, err: bool = False) -> None:
     """Prints text that may come from data, with its control characters spelled out."""
-    safe = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    safe = "".join(map(_spelled_out, text))
     stream = sys.stderr if err else sys.stdout
     encoding = stream.encoding or "utf-8"
     print(safe.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def _spelled_out(character: str) -> str:
+    return character if character.isprintable() or character == "\n" else repr(character)[1:-1]
 
 
 def table(header: Sequence[str], lines: Iterable[Sequence[str]], left: int = 1) -> str:
@@ -45,7 +49,7 @@ def table(header: Sequence[str], lines: Iterable[Sequence[str]], left: int = 1) 
 def load_tensorflow() -> None:
     """gym, which TF-Agents imports, prints a notice."""
     with contextlib.redirect_stderr(io.StringIO()):
-        importlib.import_module("trajectory_tools.compat")
+        importlib.import_module("trajectory_tools.schema.trajectories")
 
 
 @contextlib.contextmanager
@@ -62,7 +66,8 @@ def command(debug: bool) -> Iterator[None]:
     except Exception as error:
         if debug:
             traceback.print_exc()
-        say(f"Error: {_message(error)}" + " [--debug shows the traceback]" * (not debug), err=True)
+        hint = "" if debug else " [--debug shows the traceback]"
+        say(f"Error: {_message(error)}{hint}", err=True)
         raise typer.Exit(FAILED) from None
 
 
@@ -74,7 +79,7 @@ def _message(error: Exception) -> str:
     if text.startswith("in user code:"):  # AutoGraph lists its frames first.
         text = re.split(r"\n\n    (?=\w+: )", text, maxsplit=1)[-1]
     text = re.sub(r"\b(salvage|overwrite)=True", r"--\1", text)
-    text = re.sub(r"\b(split|last_rows)=", lambda m: f"--{m[1].replace('_', '-')} ", text)
+    text = re.sub(r"\b(split|last_rows)=", lambda found: f"--{found[1].replace('_', '-')} ", text)
     return text if text and isinstance(error, _PLAIN) else f"{type(error).__name__}: {text}"
 
 

@@ -14,14 +14,15 @@ import tensorflow as tf
 from trajectory_tools import collectors
 from trajectory_tools.cli.settings import Settings
 from trajectory_tools.collectors.policies import stock
+from trajectory_tools.collectors.policies.binding import PolicyLike
 from trajectory_tools.disk import paths
 
 
-def for_agents(settings: Settings, agents: Sequence[Hashable]) -> dict[Hashable, Any]:
+def for_agents(settings: Settings, agents: Sequence[Hashable]) -> dict[Hashable, PolicyLike]:
     """Agents that have no policy of their own get the shared one, even if they join later."""
 
     @functools.cache  # Agents with the same policy object are served as one batch.
-    def made(text: str) -> Any:
+    def made(text: str) -> PolicyLike:
         policy = _load(text)
         explores = settings.epsilon and policy is not None
         return collectors.EpsilonGreedy(policy, settings.epsilon) if explores else policy
@@ -31,8 +32,8 @@ def for_agents(settings: Settings, agents: Sequence[Hashable]) -> dict[Hashable,
         if name not in by_name:
             raise ValueError(f"there is a policy for {name!r}, but the agents are {list(by_name)}")
     shared = made(settings.policy)
-    own = {by_name[name]: made(text) for name, text in settings.policies.items()}
-    return collections.defaultdict(lambda: shared, own)
+    named = {by_name[name]: made(text) for name, text in settings.policies.items()}
+    return collections.defaultdict(lambda: shared, named)
 
 
 def _load(text: str) -> Any:
@@ -67,7 +68,9 @@ def _keras_model(path: str) -> Any:
         with zipfile.ZipFile(path) as archive:
             archive.getinfo("model.weights.h5")
             version = json.loads(archive.read("metadata.json"))["keras_version"]
-            safe = path.endswith(".keras") and not any(".npz" in n for n in archive.namelist())
+            safe = path.endswith(".keras") and not any(
+                ".npz" in name for name in archive.namelist()
+            )
     except (zipfile.BadZipFile, KeyError):
         safe = False
     if not safe:

@@ -1,68 +1,74 @@
 """The settings of a run, checked in one place whether they come from options or from a file."""
 
+import contextlib
 import dataclasses
-import decimal
 import difflib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from trajectory_tools.schema.arguments import whole_number
 
-def _whole(value: Any, least: int = 0) -> int:
-    try:
-        number = decimal.Decimal(str(value))
-        if least <= number < 2**63 and number == int(number):
-            return int(number)
-    except ArithmeticError:
-        pass
-    raise ValueError(f"a whole number from {least} up")
+_MOST_SEED = 2**63 - 1
 
 
-def _share(value: Any) -> float:
-    try:
-        if 0 <= (number := float(str(value))) <= 1:
-            return number
-    except ValueError:
-        pass
-    raise ValueError("a number from 0 to 1")
+def _refusal(key: str, expected: str, value: Any) -> ValueError:
+    return ValueError(f"{key} must be {expected}, found {value!r}")
 
 
-def _flag(value: Any) -> bool:
-    text = str(value).lower()
-    if text not in ("true", "false", "1", "0", "yes", "no"):
-        raise ValueError("true or false")
-    return text in ("true", "1", "yes")
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value:
-        raise ValueError("text that is not empty")
+def _number(value: Any) -> Any:
+    """Options and variables come as text. What is not a number is returned as it is."""
+    if isinstance(value, str):
+        for parse in (int, float):
+            with contextlib.suppress(ValueError):
+                return parse(value)
     return value
 
 
-def _compression(value: Any) -> str | None:
+def _whole(key: str, value: Any, least: int = 1, most: int | None = None) -> int:
+    return whole_number(key, _number(value), least=least, most=most)
+
+
+def _probability(key: str, value: Any) -> float:
+    number = _number(value)
+    if type(number) not in (int, float) or not 0 <= number <= 1:
+        raise _refusal(key, "a number from 0 to 1", value)
+    return float(number)
+
+
+def _flag(key: str, value: Any) -> bool:
+    text = str(value).lower()
+    if text not in ("true", "false", "1", "0", "yes", "no"):
+        raise _refusal(key, "true or false", value)
+    return text in ("true", "1", "yes")
+
+
+def _text(key: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise _refusal(key, "text that is not empty", value)
+    return value
+
+
+def _compression(key: str, value: Any) -> str | None:
     if value not in ("gzip", "none"):
-        raise ValueError("gzip or none")
+        raise _refusal(key, "gzip or none", value)
     return None if value == "none" else "gzip"
 
 
-def _mapping(value: Any) -> dict[str, Any]:
+def _mapping(key: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise ValueError("a mapping of names to values")
-    return {str(key): item for key, item in value.items()}
+        raise _refusal(key, "a mapping of names to values", value)
+    return {str(name): item for name, item in value.items()}
 
 
-def _texts(value: Any) -> dict[str, str]:
+def _texts(key: str, value: Any) -> dict[str, str]:
     if not isinstance(value, dict) or not all(isinstance(item, str) for item in value.values()):
-        raise ValueError("a mapping of agents to policies")
-    return _mapping(value)
+        raise _refusal(key, "a mapping of agents to policies", value)
+    return _mapping(key, value)
 
 
-def _setting(default: Any, convert: Callable[[Any], Any]) -> Any:
+def _setting(default: Any, convert: Callable[[str, Any], Any]) -> Any:
     return dataclasses.field(default_factory=lambda: default, metadata={"convert": convert})
-
-
-_count = functools.partial(_whole, least=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,14 +76,14 @@ class Settings:
     env: str = _setting("", _text)
     env_args: Mapping[str, Any] = _setting({}, _mapping)
     out: str = _setting("", _text)
-    steps: int | None = _setting(None, _count)
-    episodes: int | None = _setting(None, _count)
-    num_envs: int = _setting(1, _count)
-    workers: int = _setting(0, _whole)
-    seed: int | None = _setting(None, _whole)
+    steps: int | None = _setting(None, _whole)
+    episodes: int | None = _setting(None, _whole)
+    num_envs: int = _setting(1, _whole)
+    workers: int = _setting(0, functools.partial(_whole, least=0))
+    seed: int | None = _setting(None, functools.partial(_whole, least=0, most=_MOST_SEED))
     policy: str = _setting("random", _text)
     policies: Mapping[str, str] = _setting({}, _texts)
-    epsilon: float = _setting(0.0, _share)
+    epsilon: float = _setting(0.0, _probability)
     deterministic: bool = _setting(False, _flag)
     compression: str | None = _setting(None, _compression)
     overwrite: bool = _setting(False, _flag)
@@ -94,25 +100,18 @@ def checked(values: Mapping[Any, Any]) -> Settings:
             hint = f"Did you mean {close[0]!r}?" if close else f"The keys are {', '.join(fields)}."
             raise ValueError(f"unknown key {key!r}. {hint}")
         if value is not None or key == "policy":
-            try:
-                converted[key] = fields[key].metadata["convert"](value)
-            except ValueError as error:
-                raise ValueError(f"{key} must be {error}, found {value!r}") from None
+            converted[key] = fields[key].metadata["convert"](key, value)
     settings = Settings(**converted)
-    for wrong, message in (
-        (not settings.env, "the file names no environment: add the key env"),
-        (not settings.out, "a run needs a folder: give --out"),
-        (
-            not (settings.steps or settings.episodes),
-            "a run needs an end: give --steps or --episodes",
-        ),
-        (settings.workers > settings.num_envs, "each worker needs a copy: raise --num-envs"),
-        (settings.overwrite and settings.append, "give --overwrite or --append, not both"),
-        (
-            settings.epsilon and settings.deterministic,
-            "give --epsilon or --deterministic, not both",
-        ),
-    ):
-        if wrong:
-            raise ValueError(message)
+    if not settings.env:
+        raise ValueError("the file names no environment: add the key env")
+    if not settings.out:
+        raise ValueError("a run needs a folder: give --out")
+    if not settings.steps and not settings.episodes:
+        raise ValueError("a run needs an end: give --steps or --episodes")
+    if settings.workers > settings.num_envs:
+        raise ValueError("each worker needs a copy: raise --num-envs")
+    if settings.overwrite and settings.append:
+        raise ValueError("give --overwrite or --append, not both")
+    if settings.epsilon and settings.deterministic:
+        raise ValueError("give --epsilon or --deterministic, not both")
     return settings

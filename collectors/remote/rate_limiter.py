@@ -3,8 +3,10 @@
 import math
 import threading
 
+from trajectory_tools.schema.arguments import whole_number
 
-class Pace:
+
+class RateLimiter:
     """The learner waits for the steps that its samples need; actors stay `slack` ahead of those.
 
     A request raises the actors' ceiling before it waits, so the two never wait for each other.
@@ -13,11 +15,9 @@ class Pace:
     def __init__(self, ratio: float | None, warmup: int, slack: int) -> None:
         if ratio is not None and not 0 < ratio < math.inf:
             raise ValueError(f"samples_per_insert must be None or positive, found {ratio!r}")
-        if not (warmup >= 0 and slack >= 0):
-            raise ValueError(
-                f"warmup_steps and slack_steps must be from 0 up, found {warmup!r} and {slack!r}"
-            )
-        self._ratio, self._warmup, self._slack = ratio, warmup, slack
+        self._ratio = ratio
+        self._warmup = whole_number("warmup_steps", warmup, least=0, most=None)
+        self._slack = whole_number("slack_steps", slack, least=0, most=None)
         self._changed = threading.Condition()
         self._inserted = self._asked = 0
         self.running = False
@@ -65,5 +65,6 @@ class Pace:
                     )
                 granted = self._inserted >= needed and (self.running or self._ratio is not None)
             finally:
-                self._asked -= samples * (not granted)
+                if not granted:
+                    self._asked -= samples
             return granted

@@ -28,19 +28,24 @@ class ActorStatus(NamedTuple):
     staleness: int  # Publications since the weights behind its latest block.
 
 
+class _Weights(NamedTuple):
+    version: int
+    reference: Any  # In Ray's object store. None if the policies have no weights.
+
+
 @dataclasses.dataclass(eq=False)
 class Member:
-    """One place in the fleet, held by an actor and then by its replacements."""
+    """One place in the pool, held by an actor and then by its replacements."""
 
     index: int
     handle: Any = None
     call: Any = None
     order: Order | None = None  # That of the call in flight; None while the actor opens.
-    born: float = 0.0
-    lives: int = 0
+    started_at: float = 0.0
+    starts: int = 0
     deaths: int = 0  # Since it last finished an episode.
-    sent: int = 0  # The version of the weights that the actor was last given.
-    used: int = 0  # That behind its latest report.
+    sent_version: int = 0  # The version of the weights that the actor was last given.
+    used_version: int = 0  # That behind its latest report.
     resumes: bool = False
     cut: bool = False
     steps: int = 0
@@ -52,8 +57,13 @@ class Member:
         return self.handle is not None and self.call is None
 
 
+class Received(NamedTuple):
+    member: Member
+    report: Report
+
+
 @dataclasses.dataclass(eq=False)
-class Fleet:
+class ActorPool:
     plan: Plan
     size: int
     copies: int  # Of the environment, in each actor.
@@ -66,18 +76,24 @@ class Fleet:
         self.members = [Member(index) for index in range(self.size)]
         self.name = secrets.token_hex(4)
         self._class = ray.remote(Collector).options(**self.options)
-        self._weights: tuple[int, Any] = (0, None)
+        self._weights = _Weights(version=0, reference=None)
         self._turn = 0  # Who is heard first, so that a busy learner starves no actor.
 
     def publish(self, weights: dict[str, Array]) -> int:
         check_connected()
-        self._weights = self._weights[0] + 1, ray.put(weights) if weights else None
-        return self._weights[0]
+        self._weights = _Weights(self._weights.version + 1, ray.put(weights) if weights else None)
+        return self._weights.version
 
     def status(self) -> tuple[ActorStatus, ...]:
         return tuple(
-            ActorStatus(m.pid, m.node, m.steps, m.lives - 1, self._weights[0] - m.used)
-            for m in self.members
+            ActorStatus(
+                pid=member.pid,
+                node=member.node,
+                steps=member.steps,
+                restarts=member.starts - 1,
+                staleness=self._weights.version - member.used_version,
+            )
+            for member in self.members
         )
 
     def idle(self) -> list[Member]:
@@ -92,11 +108,11 @@ class Fleet:
         check_connected()
         for member in self.members:
             if member.handle is None:
-                number = member.lives * self.size + member.index
+                number = member.starts * self.size + member.index
                 seed = None if self.seed is None else self.seed + number * self.copies
                 member.handle = self._class.remote()
                 member.call = member.handle.open.remote(self.plan, seed, f"{self.name}_{number}")
-                member.lives, member.born = member.lives + 1, time.monotonic()
+                member.starts, member.started_at = member.starts + 1, time.monotonic()
 
     def send(
         self, member: Member, steps: int, total: int, deterministic: bool, episodes: int | None
@@ -105,12 +121,12 @@ class Fleet:
         resumes = member.resumes and episodes is not None
         order = Order(steps, total, deterministic, episodes, resumes, member.cut)
         member.call = member.handle.collect.remote(
-            order, weights if member.sent != version else None
+            order, weights if member.sent_version != version else None
         )
-        member.order, member.sent = order, version
+        member.order, member.sent_version = order, version
         member.resumes, member.cut = episodes is not None, False
 
-    def receive(self) -> tuple[Member, Report] | None:
+    def receive(self) -> Received | None:
         """The next report, if one comes soon. Raises what the user's code raised in the actor."""
         check_connected()
         self._check_starts()
@@ -125,33 +141,34 @@ class Fleet:
             report: Report = ray.get(member.call)
         except ray.exceptions.RayTaskError:
             if member.order is None:
-                self._dismiss(member)
+                self._kill(member)
             raise
         except _DEATHS as error:
-            self._bury(member, error)
+            self._note_death(member, error)
             return None
         if member.order is not None:
-            member.used = member.sent
+            member.used_version = member.sent_version
         member.call = member.order = None
         member.pid, member.node = report.pid, report.node
         member.steps += report.result.steps
-        member.deaths *= not report.result.finished
-        return member, report
+        if report.result.finished:
+            member.deaths = 0
+        return Received(member, report)
 
     def _check_starts(self) -> None:
         for member in self.members:
             opening = member.call is not None and member.order is None
-            late = opening and time.monotonic() > member.born + self.start_timeout
+            late = opening and time.monotonic() > member.started_at + self.start_timeout
             if late and not ray.wait([member.call], timeout=0)[0]:
-                self._dismiss(member)
+                self._kill(member)
                 raise TimeoutError(
                     f"actor {member.index} did not start within start_timeout, "
                     f"{self.start_timeout:g} s. It asks for {dict(self.options)}, and the cluster "
                     f"has {ray.available_resources()} free."
                 )
 
-    def _bury(self, member: Member, error: Exception) -> None:
-        self._dismiss(member)
+    def _note_death(self, member: Member, error: Exception) -> None:
+        self._kill(member)
         member.deaths += 1
         if member.deaths > self.max_restarts:
             raise RuntimeError(
@@ -159,17 +176,17 @@ class Fleet:
                 f"between, and max_restarts is {self.max_restarts}. The last time: {error}"
             ) from error
 
-    def _dismiss(self, member: Member) -> None:
+    def _kill(self, member: Member) -> None:
         ray.kill(member.handle)  # It may only have been unreachable.
         member.handle = member.call = member.order = None
-        member.sent, member.resumes, member.cut = 0, False, False
+        member.sent_version, member.resumes, member.cut = 0, False, False
 
     def abandon(self) -> None:
         """Gives up the reports in flight. Rows are lost, so every open episode is cut."""
         for member in self.members:
             if member.order is not None:
                 member.call = member.order = None
-            member.sent, member.resumes, member.cut = 0, False, True
+            member.sent_version, member.resumes, member.cut = 0, False, True
 
     def close(self) -> None:
         """Lets the actors close their environments and files, then kills them."""
@@ -182,4 +199,4 @@ class Fleet:
         finally:
             for member in self.members:
                 if member.handle is not None:
-                    self._dismiss(member)
+                    self._kill(member)

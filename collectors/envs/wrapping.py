@@ -1,0 +1,82 @@
+"""What wrappers are built from."""
+
+import abc
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from trajectory_tools.collectors.envs.steps import HEADER, Actions, AgentSpec, Copies, Tick
+from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.schema.specs import Array
+
+
+class Wrapper(abc.ABC):
+    @abc.abstractmethod
+    def around(self, copies: Copies) -> Copies: ...
+
+
+class TickWrapper(Wrapper):
+    """A wrapper that changes each agent's records and actions, one tick for one."""
+
+    def around(self, copies: Copies) -> Copies:
+        return _MappedCopies(copies, self)
+
+    def spec(self, inner: AgentSpec) -> AgentSpec:
+        return inner
+
+    def records(self, records: Array, inner: AgentSpec, outer: AgentSpec) -> Array:
+        return records
+
+    def actions(self, leaves: list[Array], inner: AgentSpec) -> list[Array]:
+        return leaves
+
+
+class WrappedCopies:
+    def __init__(self, inner: Copies) -> None:
+        self._inner, self.size, self.traits = inner, inner.size, inner.traits
+        self.specs: dict[Hashable, AgentSpec] = {}
+
+    def _learn_specs(self, outer_of: Callable[[AgentSpec], AgentSpec]) -> None:
+        for agent, spec in self._inner.specs.items():
+            if agent not in self.specs:
+                self.specs[agent] = spec if agent is JOINT else outer_of(spec)
+
+    def close(self) -> None:
+        self._inner.close()
+
+
+class _MappedCopies(WrappedCopies):
+    def __init__(self, inner: Copies, wrapper: TickWrapper) -> None:
+        super().__init__(inner)
+        self._wrapper = wrapper
+
+    def reset(self, seed: int | None) -> Tick:
+        return self._map(self._inner.reset(seed))
+
+    def step(self, actions: Actions, active: Array | None) -> Tick:
+        specs = self._inner.specs
+        inner = {
+            agent: self._wrapper.actions(leaves, specs[agent]) for agent, leaves in actions.items()
+        }
+        return self._map(self._inner.step(inner, active))
+
+    def _map(self, tick: Tick) -> Tick:
+        self._learn_specs(self._wrapper.spec)
+        for table in tick:
+            for agent in [agent for agent in table if agent is not JOINT]:
+                inner, outer = self._inner.specs[agent], self.specs[agent]
+                table[agent] = self._wrapper.records(table[agent], inner, outer)
+        return tick
+
+
+def with_observation(records: Array, inner: AgentSpec, outer: AgentSpec, observation: Any) -> Array:
+    """The same records with another observation."""
+    made = np.zeros(len(records), outer.dtype)
+    for name in HEADER.names or ():
+        made[name] = records[name]
+    for name, leaf in zip(outer.observation_fields, outer.observation.leaves(observation)):
+        made[name] = leaf
+    for name, field in zip(inner.extras.names, inner.extra_fields):
+        made[outer.extra_fields[outer.extras.names.index(name)]] = records[field]
+    return made
