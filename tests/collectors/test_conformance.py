@@ -35,6 +35,7 @@ ENVIRONMENTS = {
     "pong": (lambda: gymnasium.make("ALE/Pong-v5", max_episode_steps=40), 2),
     "doom": (lambda: gymnasium.make("VizdoomBasic-v1", frame_skip=20), 2),
 }
+SLOW = {"spread", "zombies", "pong", "doom"}
 
 
 def plain_loop(env, seed, episodes, actions):
@@ -68,7 +69,10 @@ def plain_loop(env, seed, episodes, actions):
         yield steps
 
 
-@pytest.mark.parametrize("name", ENVIRONMENTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in ENVIRONMENTS],
+)
 def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom writes its settings here.
     make, count = ENVIRONMENTS[name]
@@ -80,14 +84,18 @@ def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
     env = make()
     played = list(plain_loop(env, 3, count, actions))
     env.close()
+    assert len(played) == result.episodes == count
+    assert set(stored) == {agent for episode in played for agent in episode}
     for agent, rows in stored.items():
         observations, expected, returns = [], [], []
         for steps in (episode[agent] for episode in played if agent in episode):
             observations += [step[0] for step in steps]
-            kinds = [FIRST, *[MID] * (len(steps) - 2), LAST][-len(steps) :]
+            step_types = [FIRST, *[MID] * (len(steps) - 2), LAST][-len(steps) :]
             outcomes = [[reward, not ended] for _, reward, ended in steps[1:]] + [[0, 1]]
             outcomes[0][0] += steps[0][1]
-            expected += [[a, b, *o] for a, b, o in zip(kinds, [*kinds[1:], FIRST], outcomes)]
+            expected += [
+                [a, b, *o] for a, b, o in zip(step_types, [*step_types[1:], FIRST], outcomes)
+            ]
             returns.append(sum(step[1] for step in steps))
         found = np.stack([rows.step_type, rows.next_step_type, rows.reward, rows.discount], 1)
         np.testing.assert_allclose(found, expected, rtol=1e-6)
@@ -102,7 +110,7 @@ def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
 
 def test_the_losers_last_move_gets_the_loss():
     moves = {"player_1": iter([0, 1, 2]), "player_2": iter([3, 4])}
-    policies = {agent: lambda _, own=own: [next(own)] for agent, own in moves.items()}
+    policies = {agent: lambda _, script=script: [next(script)] for agent, script in moves.items()}
     (episode,) = collectors.MultiAgentDriver(tictactoe_v3.env, policies).episodes(1)
     assert episode.rows["player_2"].reward.tolist() == [0, -1, 0]
     assert episode.rows["player_2"].observation["observation"][-1].sum(axis=(0, 1)).tolist() == [
@@ -121,6 +129,7 @@ def monster(env, agent):
     return None
 
 
+@pytest.mark.slow
 def test_doom_labels_reach_the_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"frame_skip": 20, "labels_buffer_enabled": True}
@@ -131,6 +140,7 @@ def test_doom_labels_reach_the_files(tmp_path, monkeypatch):
         collectors.MultiAgentDriver(env, observers=[writer]).run(episodes=3)
     rows = next(datasets.rows(tmp_path / "run", 1000).as_numpy_iterator())
     present, label = rows.policy_info["has_label"], rows.policy_info["label"]
+    assert (rows.step_type == FIRST).sum() == (rows.step_type == LAST).sum() == 3
     assert present[rows.step_type == FIRST].all()
     assert not present[rows.step_type == LAST].any()
     assert label["position"][present].any(axis=1).all()

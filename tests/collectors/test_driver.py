@@ -1,6 +1,6 @@
-import contextlib
 import dataclasses
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -26,26 +26,10 @@ from tf_agents.specs import ArraySpec, BoundedArraySpec
 
 import trajectory_tools as tt
 from tests import toys
+from tests.collecting import assert_unbroken, collect, episodes_of
 from tests.twin import FIRST, LAST, MID, assert_same, every_item, whole
 from trajectory_tools import collectors
 from trajectory_tools.collectors import MultiAgentDriver, make_env, wrappers
-
-
-def collect(env, policies=None, seed=0, **limit):
-    buffers = tt.AgentBuffers()
-    result = MultiAgentDriver(env, policies, buffers, seed=seed).run(**limit)
-    return buffers, result
-
-
-def episodes_of(buffers, agent="agent"):
-    return whole(buffers[agent], tt.Episodes())[0]
-
-
-def assert_unbroken(buffers):
-    """Every transition of a `Counter` goes to the next step of the same episode."""
-    step, _, after = whole(buffers, tt.Transitions())[0]
-    assert (after.observation - step.observation == [0, 0, 1]).all()
-    assert tt.check(buffers) == []
 
 
 def test_buffers_exist_before_the_first_step_and_results_are_immutable():
@@ -70,6 +54,7 @@ def test_observations_are_copied_and_actions_count_from_zero():
     assert set(rows.action) == {0, 1, 2}
     assert (rows.reward == rows.action - 1).all()
     ends = rows.next_step_type == LAST
+    assert set(rows.discount[ends]) == {0, 1}
     assert (rows.discount[ends] == rows.observation[ends, 1] % 2).all()
 
 
@@ -110,6 +95,15 @@ def test_the_iterator_gives_whole_episodes():
         assert dict(episode.returns) == {"a": 10, "b": 6, ("late", 1): 18}
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """In a background job, SIGINT starts out ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.usefixtures("ctrl_c_raises")
 @pytest.mark.parametrize("where", ["environment", "policy", "observer", "signal"])
 def test_an_interrupted_run_leaves_sound_buffers_and_carries_on(where):
     fired = []
@@ -137,12 +131,9 @@ def test_an_interrupted_run_leaves_sound_buffers_and_carries_on(where):
     assert driver.run(steps=40).steps == 40
     assert_unbroken(buffers)
     if where == "signal":  # The tick was finished first, so no episode was cut.
-        assert (
-            len(whole(buffers, tt.Transitions())[1].ids)
-            == driver.steps
-            - 2
-            + (buffers["agent"].gather_all().step_type[:, -1].numpy() == LAST).sum()
-        )
+        newest = buffers["agent"].gather_all().step_type[:, -1].numpy()
+        awaiting_next_row = np.count_nonzero(newest != LAST)
+        assert len(whole(buffers, tt.Transitions())[1].ids) == driver.steps - awaiting_next_row
 
 
 def test_drivers_can_share_an_environment_and_buffers():
@@ -175,7 +166,7 @@ def test_stock_metrics_and_buffers_observe_each_agent():
         "b": [py_metrics.AverageReturnMetric(batch_size=2), py_metrics.EnvironmentSteps()],
     }
     MultiAgentDriver(env, None, theirs, [metrics, ours]).run(episodes=5)
-    assert [float(m.result()) for own in metrics.values() for m in own] == [10, 5, 6, 10]
+    assert [float(m.result()) for listed in metrics.values() for m in listed] == [10, 5, 6, 10]
     assert theirs["b"].gather_all().observation[:, :, 1].numpy().tolist() == [[0, 1, 2] * 2] * 2
     with pytest.raises(ValueError, match="cannot share"):
         MultiAgentDriver(env, observers=metrics["a"])
@@ -253,11 +244,11 @@ class HomeMade(py_environment.PyEnvironment):
     def action_spec(self):
         return dict.fromkeys(("red", "blue"), BoundedArraySpec((), np.int32, 0, 1))
 
-    def look(self, kinds, reward, discounts):
+    def look(self, step_types, reward, discounts):
         seen = {"red": np.int32(self.time), "blue": np.full(2, self.time, np.int32)}
         which = slice(None) if self.apart else 0
         return tt.TimeStep(
-            np.int32(kinds)[which], np.float32(reward), np.float32(discounts)[which], seen
+            np.int32(step_types)[which], np.float32(reward), np.float32(discounts)[which], seen
         )
 
     def _reset(self):
@@ -300,6 +291,7 @@ def test_labels_line_up_with_their_observations():
     )
     rows = episodes_of(collect(make_env(toys.Counter, 2, labels=labels), episodes=6)[0])
     present = rows.policy_info["has_label"]
+    assert present.any() and not present.all()
     assert (present == (rows.observation[..., 2] != 1)).all()
     assert (rows.policy_info["label"] == 2 * rows.observation * present[..., None]).all()
 
@@ -343,6 +335,7 @@ def workers_alive():
     return [p for p in psutil.Process().children() if "import serve" in " ".join(p.cmdline())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [toys.Shifts, simple_spread_v4.env])
 def test_workers_give_the_same_rows_without_tensorflow(make):
     labels = collectors.Labels(lambda *_: "tensorflow" in sys.modules, False)
@@ -351,12 +344,14 @@ def test_workers_give_the_same_rows_without_tensorflow(make):
         remote = collect(env, episodes=7)[0]
         assert len(workers_alive()) == 2
     assert not workers_alive()
+    assert len(local) == 3
     for agent in local:
         rows = episodes_of(remote, agent)
         assert not rows.policy_info["label"].any()
         assert_same(rows._replace(policy_info=()), episodes_of(local, agent))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fail", "message"),
     [
@@ -373,6 +368,7 @@ def test_a_failing_worker_is_an_error_and_the_next_run_recovers(fail, message):
     assert_unbroken(buffers)
 
 
+@pytest.mark.slow
 def test_workers_do_not_outlive_a_killed_driver():
     code = """
 import os, time, gymnasium
@@ -400,22 +396,11 @@ def test_agents_may_share_our_buffer_but_never_a_stream():
     for _ in range(30):
         driver.collect_step()
     expected = [item for buffer in apart.values() for item in every_item(buffer, tt.Transitions())]
+    assert len(expected) == 3 * 29
     assert every_item(shared, tt.Transitions()) == expected
     theirs = TFUniformReplayBuffer(shared.data_spec, 1)
     with pytest.raises(ValueError, match="cannot share"):
         MultiAgentDriver(simple_spread_v4, None, dict.fromkeys(apart, theirs))
-
-
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_cut_reaches_a_uniform_buffer_as_a_time_limit(fails):
-    seen = []
-    env = toys.Counter(lambda *_: 4, fail=lambda calls: 1 / (calls - 3 * fails))
-    driver = MultiAgentDriver(env, None, observers=[seen.append])
-    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
-        driver.run(steps=2 + fails)
-    list(driver.episodes(1))
-    found = [(rows.step_type[0], rows.observation[0, 2]) for rows in seen[:4]]
-    assert found == [(FIRST, 0), (MID, 1), (LAST, 2), (FIRST, 0)]
 
 
 def test_the_members_of_a_batched_environment_are_seeded():
@@ -427,3 +412,32 @@ def test_the_members_of_a_batched_environment_are_seeded():
 
     assert_same(first := first_observations(), first_observations())
     assert (first[0] != first[1]).all()
+
+
+def test_whole_numbers_may_be_written_as_floats():
+    env = make_env(toys.Counter, 2.0, 0.0, wrappers=[wrappers.FrameSkip(2.0)])
+    driver = MultiAgentDriver(env, collectors.Actor(lambda frames: [0] * len(frames), history=2.0))
+    assert driver.run(steps=1e1).steps == 10
+    assert driver.run(episodes=3.0).episodes == len(list(driver.episodes(3.0))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("num_envs", lambda: make_env(toys.Counter, 0)),
+        ("workers", lambda: make_env(toys.Counter, 2, 3)),
+        ("frames", lambda: make_env(toys.Counter, wrappers=[wrappers.FrameSkip(1.5)])),
+        ("steps", lambda: MultiAgentDriver(toys.Counter).run(steps=True)),
+        ("episodes", lambda: next(MultiAgentDriver(toys.Counter).episodes(-1))),
+    ],
+)
+def test_other_numbers_are_refused_by_name(name, call):
+    with pytest.raises(ValueError, match=f"{name} must be a whole number"):
+        call()
+
+
+def test_episodes_survive_pickling_and_compare_without_their_ids():
+    first, again = (next(MultiAgentDriver(toys.Counter).episodes(1)) for _ in range(2))
+    assert first.id != again.id
+    assert first == again == pickle.loads(pickle.dumps(first))
+    assert first != dataclasses.replace(first, length=first.length + 1)

@@ -18,7 +18,7 @@ from tf_agents.policies import (
 
 import trajectory_tools as tt
 from tests import toys
-from tests.collectors.test_driver import collect
+from tests.collecting import collect
 from tests.twin import assert_same, whole
 from trajectory_tools import collectors
 from trajectory_tools.collectors import Actor, Critic, MultiAgentDriver, make_env
@@ -29,7 +29,9 @@ BOX = spaces.Box(-1, 1, (2,), np.float32)
 def steps_of(env, policy, steps=60, **options):
     buffers = tt.AgentBuffers()
     MultiAgentDriver(env, policy, buffers, **options).run(steps)
-    return whole(next(iter(buffers.values())), tt.Steps())[0]
+    rows = whole(next(iter(buffers.values())), tt.Steps())[0]
+    assert len(rows.reward) == steps
+    return rows
 
 
 def constant(*values):
@@ -43,6 +45,7 @@ def q_policy_for(env, agent=None, network=q_network.QNetwork, **options):
     return q_policy.QPolicy(*specs, network(specs[0].observation, specs[1], **options))
 
 
+@pytest.mark.slow
 def test_one_compiled_call_serves_all_agents_and_sees_new_weights():
     env, traces = make_env(simple_spread_v4, 2), []
 
@@ -66,6 +69,7 @@ def test_one_compiled_call_serves_all_agents_and_sees_new_weights():
     assert len(set(traces)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [True, False])
 def test_stock_policies_follow_the_seed(jit):
     env = make_env("CartPole-v1", 4)
@@ -76,6 +80,7 @@ def test_stock_policies_follow_the_seed(jit):
     assert 0.3 < first.action.mean() < 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jit", [True, False])
 def test_seeded_random_ops_keep_their_distributions(jit):
     @tf.function
@@ -118,10 +123,12 @@ class Clock(tf_policy.TFPolicy):
 def test_state_is_carried_for_each_agent_and_reset_for_each_episode():
     env = make_env(lambda: simple_spread_v4.env(max_cycles=4), 2)
     buffers, _ = collect(env, Clock(env, "agent_0"), episodes=5)
+    assert len(buffers) == 3
     for buffer in buffers.values():
         assert whole(buffer, tt.Steps())[0].policy_info.tolist() == [0, 1, 2, 3] * 5
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_acts_as_it_would_alone(tmp_path):
     env = make_env("CartPole-v1", 2)
     options = {"lstm_size": (8,), "input_fc_layer_params": (8,)}
@@ -130,8 +137,8 @@ def test_a_recurrent_policy_acts_as_it_would_alone(tmp_path):
     )
     rows = steps_of(env, policy)
     state = policy.get_initial_state(1)
-    for kind, observation, action in zip(rows.step_type, rows.observation, rows.action):
-        step = tt.TimeStep(*map(tf.constant, ([kind], [0.0], [1.0], [observation])))
+    for step_type, observation, action in zip(rows.step_type, rows.observation, rows.action):
+        step = tt.TimeStep(*map(tf.constant, ([step_type], [0.0], [1.0], [observation])))
         expected, state, _ = policy.action(step, state)
         assert action == expected[0]
     policy_saver.PolicySaver(policy).save(str(tmp_path))
@@ -151,6 +158,7 @@ def test_python_policies_and_policies_that_xla_cannot_compile():
     assert (rows.action == (rows.observation[:, 0] <= 0)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_keras_actors_sample_or_take_the_mode(library):
     env = make_env("CartPole-v1", 10)
@@ -173,6 +181,7 @@ def test_a_tf_function_keeps_its_python_control_flow():
     assert (rows.action == (rows.observation[:, 2] > 0)).all()
 
 
+@pytest.mark.slow
 def test_continuous_actors():
     env = make_env("Pendulum-v1", 10)
     actions = steps_of(env, Actor(lambda x: (x[:, :1] * 0 + 0.5, x[:, :1] * 0 + 0.1)), 1000).action
@@ -230,9 +239,11 @@ def test_a_policy_sees_what_windows_give_the_learner(pad):
     buffers, _ = collect(
         make_env(toys.Counter, 3), Actor(remember, history=3, pad=pad), episodes=10
     )
+    assert len(seen) >= 20
     assert sorted(seen) == sorted(whole(buffers, tt.Windows(3, pad))[0].observation.tolist())
 
 
+@pytest.mark.slow
 def test_epsilon_and_temperature_give_the_right_frequencies():
     env, critic = make_env(toys.Counter, 20), Critic(constant(0, 0, 2 * np.log(2)))
     for policy, best in (
@@ -255,7 +266,7 @@ def test_noisy_actions_are_clipped_and_stored_as_taken():
     assert_same(actions[-1], inner.action)
 
 
-def test_ornstein_uhlenbeck_noise_is_each_seats_own_and_restarts():
+def test_ornstein_uhlenbeck_noise_is_each_streams_own_and_restarts():
     env = make_env("Pendulum-v1", 50, env_kwargs={"max_episode_steps": 20})
     policy = collectors.OrnsteinUhlenbeck(constant(0), scale=0.1, damping=0.1)
     noise = steps_of(env, policy, 6000).action.reshape(-1, 20)
@@ -264,6 +275,7 @@ def test_ornstein_uhlenbeck_noise_is_each_seats_own_and_restarts():
     assert len(np.unique(noise[:, 5])) == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_parameter_noise_lasts_an_episode_adapts_and_spares_the_weights(library):
     model = library.Sequential([library.Input((3,)), library.layers.Dense(1)])
@@ -277,5 +289,5 @@ def test_parameter_noise_lasts_an_episode_adapts_and_spares_the_weights(library)
     )
     assert len(np.unique(weights[:, 2].round(7))) > 190
     assert 0.02 < rows.action[400:800].std() < 0.12
-    assert not any(own.any() for own in model.get_weights())
+    assert not any(weight.any() for weight in model.get_weights())
     assert not steps_of(make_env("Pendulum-v1"), policy, deterministic=True).action.any()

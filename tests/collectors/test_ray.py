@@ -21,6 +21,7 @@ import tf_keras
 from mpe2 import simple_spread_v4
 from ray.cluster_utils import Cluster
 from tf_agents.agents import DqnAgent
+from tf_agents.metrics import py_metrics
 from tf_agents.networks.q_network import QNetwork
 
 import trajectory_tools as tt
@@ -29,8 +30,8 @@ from trajectory_tools import collectors, datasets
 from trajectory_tools.collectors.remote import cluster as ray_cluster
 from trajectory_tools.collectors.remote import weights as ray_weights
 from trajectory_tools.collectors.remote.cluster import ray
-from trajectory_tools.collectors.remote.pace import Pace
-from trajectory_tools.schema.rows import ENDS, JOINT
+from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
+from trajectory_tools.schema.rows import ENDS, FIRST, JOINT, LAST
 
 PATIENCE = 150
 CYCLES = 37
@@ -95,10 +96,10 @@ class Tape:
             agent: np.concatenate(
                 [
                     getattr(b.layout.unflatten(b.leaves), field)[b.marks["flags"] & ENDS == 0]
-                    for b in own
+                    for b in agent_blocks
                 ]
             )
-            for agent, own in blocks.items()
+            for agent, agent_blocks in blocks.items()
             if agent is not JOINT
         }
 
@@ -111,6 +112,7 @@ def settings():
         yield
 
 
+@pytest.mark.slow
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     def address(self):
@@ -161,9 +163,11 @@ class TestTwoNodes:
             starts = rows.observation[marks["step"] == 0]
             assert len(np.unique(starts, axis=0)) == len(starts)  # No seed was used twice.
             for episode in told:
-                own = marks["episode"] == episode.id
-                assert marks["step"][own].tolist() == list(range(CYCLES + 1))
-                assert rows.reward[own].sum() == pytest.approx(episode.returns[agent], rel=1e-4)
+                in_episode = marks["episode"] == episode.id
+                assert marks["step"][in_episode].tolist() == list(range(CYCLES + 1))
+                assert rows.reward[in_episode].sum() == pytest.approx(
+                    episode.returns[agent], rel=1e-4
+                )
             whole = datasets.single_pass(source[agent], tt.Episodes(), 4096)
             lengths = np.concatenate([info.mask.numpy().sum(axis=1) for _, info in whole])
             assert set(lengths) == {CYCLES + 1}  # No cut episode was joined to another.
@@ -191,7 +195,7 @@ class TestTwoNodes:
                 prefer(model, action)
 
         def actions():
-            return [set(own.tolist()) for own in tape.take("action").values()]
+            return [set(taken.tolist()) for taken in tape.take("action").values()]
 
         by_agent = dict(zip(env.agents, policies))
         with collectors.RayDriver(env, by_agent, tape, address=address, actors=1) as driver:
@@ -208,13 +212,37 @@ class TestTwoNodes:
             driver.publish()
             until(lambda: driver.actors[0].staleness == 0)
             driver.stop()
-            assert [own[-1] for own in tape.take("action").values()][:5] == [4] * 5
+            assert [taken[-1] for taken in tape.take("action").values()][:5] == [4] * 5
 
             driver.steps = 10**6
             driver.run(steps=80)
             assert actions()[1] == set(range(5))
             driver.run(steps=80, deterministic=True)
             assert actions()[1] == {4}
+
+    def test_stock_observers_see_the_cuts_of_a_death_and_of_a_dropped_report(self, address):
+        seen, failures = [], []
+
+        def fail_when_asked(_):
+            if failures:
+                raise failures.pop()
+
+        length, count = py_metrics.AverageEpisodeLengthMetric(), py_metrics.NumberOfEpisodes()
+        observers = [fail_when_asked, seen.append, length, count]
+        env = collectors.make_env(lambda: Counter(lambda *_: 5))
+        with collectors.RayDriver(env, None, None, observers, address=address, actors=1) as driver:
+            driver.run(steps=2)
+            os.kill(driver.actors[0].pid, signal.SIGKILL)
+            driver.run(steps=8)
+            failures.append(ZeroDivisionError())
+            with pytest.raises(ZeroDivisionError):
+                driver.run(steps=1)
+            driver.run(episodes=1)
+        assert (length.result(), count.result()) == (5, 2)
+        step_types = np.concatenate([rows.step_type for rows in seen])
+        assert np.flatnonzero(step_types == FIRST).tolist() == [0, 3, 9, 13]
+        assert np.flatnonzero(step_types == LAST).tolist() == [2, 8, 12, 18]
+        assert np.flatnonzero([rows.is_last() for rows in seen]).tolist() == [2, 7, 12, 17]
 
     def test_an_actor_with_no_place_is_an_error(self, address):
         with pytest.raises(TimeoutError, match="did not start"):
@@ -224,6 +252,7 @@ class TestTwoNodes:
         assert not ray.is_initialized()
 
 
+@pytest.mark.slow
 def test_one_actor_on_a_ray_of_its_own(tmp_path):
     def fail(_):
         if (tmp_path / "raise").exists():
@@ -243,9 +272,16 @@ def test_one_actor_on_a_ray_of_its_own(tmp_path):
         collectors.RayDriver(env, factory(env))
     buffers, earlier = tt.AgentBuffers(), set(psutil.Process().children(recursive=True))
     with collectors.RayDriver(
-        env, None, buffers, actors=1, policy_factory=factory, max_restarts=1,
-        samples_per_insert=4, warmup_steps=100, slack_steps=20,
-    ) as driver:  # fmt: skip
+        env,
+        None,
+        buffers,
+        actors=1,
+        policy_factory=factory,
+        max_restarts=1,
+        samples_per_insert=4,
+        warmup_steps=100,
+        slack_steps=20,
+    ) as driver:
         processes = set(psutil.Process().children(recursive=True)) - earlier
         assert_on_loopback(processes)
 
@@ -308,15 +344,15 @@ def test_weights_are_assigned_in_place():
 
 
 def test_a_request_larger_than_the_slack_makes_room_for_itself():
-    pace = Pace(0.5, warmup=10, slack=0)
-    pace.set_running(True)
+    limiter = RateLimiter(0.5, warmup=10, slack=0)
+    limiter.set_running(True)
     with pytest.raises(TimeoutError):
-        pace.take(100, 0)
-    assert pace.room(0) == 10
-    learner = threading.Thread(target=pace.take, args=(100, PATIENCE))
+        limiter.take(100, 0)
+    assert limiter.room(0) == 10
+    learner = threading.Thread(target=limiter.take, args=(100, PATIENCE))
     learner.start()
-    until(lambda: pace.room(0) == 210)
-    pace.set_running(False)
+    until(lambda: limiter.room(0) == 210)
+    limiter.set_running(False)
     learner.join(PATIENCE)
     assert not learner.is_alive()
 
@@ -327,6 +363,8 @@ def test_a_request_larger_than_the_slack_makes_room_for_itself():
         {"actors": 0},
         {"samples_per_insert": 0},
         {"slack_steps": -1},
+        {"warmup_steps": 0.5},
+        {"max_restarts": -1},
         {"writer_options": {"compression": "gzip"}},
         {"directory": "unused", "writer_options": {"overwrite": True}},
     ],
