@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trajectory_tools.collectors.envs.steps import join_records
 from trajectory_tools.collectors.tf_agents_internals import clear_episode_lengths
 from trajectory_tools.schema.rows import ENDS, FIRST, LAST, Block
 from trajectory_tools.schema.specs import Array
@@ -21,16 +22,19 @@ def feed_metric(metric: Any, observe: Observe, block: Block) -> None:
     episode starts from a count of zero.
     """
     order, firsts, counts = _by_lane(block)
-    for turn in range(counts.max()):
-        real = turn < counts
-        rows = _trajectory(block.take(order[np.where(real, firsts + turn, 0)]))
-        rows.step_type[~real] = LAST
-        rows.next_step_type[~real] = FIRST
-        rows.reward[~real] = 0
-        starting = rows.step_type == FIRST
-        if starting.any():
-            clear_episode_lengths(metric, starting)
-        observe(rows)
+    turns = np.arange(counts.max())[:, None]
+    filler = turns >= counts
+    index = order[np.where(filler, 0, firsts + turns)]
+    leaves = [leaf[index] for leaf in block.leaves]  # [turns, lanes, ...]
+    rows = block.layout.unflatten(leaves)
+    rows.step_type[filler] = LAST
+    rows.next_step_type[filler] = FIRST
+    rows.reward[filler] = 0
+    starting = rows.step_type == FIRST
+    for turn, any_starts in enumerate(starting.any(axis=1)):
+        if any_starts:
+            clear_episode_lengths(metric, starting[turn])
+        observe(block.layout.unflatten([leaf[turn] for leaf in leaves]))
 
 
 class Lockstep:
@@ -53,9 +57,9 @@ class Lockstep:
         order, firsts, counts = _by_lane(block)
         ready = int(counts.min())
         for turn in range(1 if self._has_delivered else 0, ready):
-            rows = block.take(order[firsts + turn])
+            index = order[firsts + turn]
             try:
-                observe(_trajectory(rows))
+                observe(block.layout.unflatten([leaf[index] for leaf in block.leaves]))
             except BaseException:  # The rows that wait would follow a gap, so they are dropped.
                 self._rows = block.take(order[firsts + turn - 1]) if turn else None
                 raise
@@ -85,12 +89,9 @@ def _with_cuts_closed(block: Block) -> Block:
     The observation that followed is lost, so the closing row repeats the last one.
     """
     order = np.argsort(block.marks["lane"], kind="stable")
-    before, after = block.marks[order[:-1]], block.marks[order[1:]]
-    (cuts,) = np.nonzero(
-        (before["lane"] == after["lane"])
-        & (before["episode"] != after["episode"])
-        & (before["flags"] & ENDS == 0)
-    )
+    lanes, episodes, flags = (block.marks[name][order] for name in ("lane", "episode", "flags"))
+    moves_on = (lanes[:-1] == lanes[1:]) & (episodes[:-1] != episodes[1:])
+    (cuts,) = (moves_on & (flags[:-1] & ENDS == 0)).nonzero()
     if not len(cuts):
         return block
     closing = _as_closing(block.take(order[cuts]))
@@ -100,7 +101,7 @@ def _with_cuts_closed(block: Block) -> Block:
 
 def _as_closing(block: Block) -> Block:
     """Makes the rows into closing rows, in place. The action is filler, as on any boundary row."""
-    rows = _trajectory(block)
+    rows = block.layout.unflatten(block.leaves)
     rows.step_type[:] = LAST
     rows.next_step_type[:] = LAST
     rows.reward[:] = 0
@@ -123,9 +124,4 @@ def _can_join(first: Block, second: Block) -> bool:
 def _joined(first: Block, second: Block) -> Block:
     earlier = second.layout.arranged(first.leaves, first.layout)
     leaves = [np.concatenate(pair) for pair in zip(earlier, second.leaves)]
-    return second._replace(leaves=leaves, marks=np.concatenate([first.marks, second.marks]))
-
-
-def _trajectory(block: Block) -> Trajectory:
-    rows: Trajectory = block.layout.unflatten(block.leaves)
-    return rows
+    return second._replace(leaves=leaves, marks=join_records([first.marks, second.marks]))

@@ -23,7 +23,7 @@ class Total(NamedTuple):
     raw_reward: float
 
 
-_TOTAL = np.dtype(list(Total.__annotations__.items()), align=True)
+_TOTAL = np.dtype(list(Total.__annotations__.items()), align=True)  # As `_join` writes it.
 _SUMS = np.dtype([("reward", np.float64), ("raw_reward", np.float64)])
 _NONE = -1
 

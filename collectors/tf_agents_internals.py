@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import tensorflow as tf
+import numpy as np
 
 from trajectory_tools.schema.specs import Array
 
@@ -25,7 +25,7 @@ def clear_episode_lengths(metric: Any, lanes: Array) -> None:
     if hasattr(metric, "_length_accumulator"):
         counts = metric._length_accumulator.numpy()
         if counts[lanes].any():
-            metric._length_accumulator.assign(tf.where(lanes, tf.zeros_like(counts), counts))
+            metric._length_accumulator.assign(np.where(lanes, 0, counts))
     elif hasattr(getattr(metric, "_np_state", None), "episode_steps"):
         counts = metric._np_state.episode_steps
         if counts.ndim:  # It is a scalar until the metric learns its batch size.
