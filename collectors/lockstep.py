@@ -66,7 +66,7 @@ class Lockstep:
             self._has_delivered = True
         place_in_lane = np.arange(len(order)) - firsts.repeat(counts)
         self._rows = block.take(order[place_in_lane >= ready - 1])
-        if len(self._rows.marks) > _MOST_QUEUED:
+        if len(self._rows.row_info) > _MOST_QUEUED:
             raise ValueError(
                 f"agent {agent!r}: over {_MOST_QUEUED:,} rows wait for copies in which it "
                 "has none, because its observer needs one from each. Use a tt.ReplayBuffer."
@@ -77,9 +77,9 @@ class Lockstep:
         if self._rows is None or not _can_join(self._rows, boundaries):
             return
         order, firsts, counts = _by_lane(self._rows)
-        newest = self._rows.marks[order[(firsts + counts - 1)[counts > 0]]]
+        newest = self._rows.row_info[order[(firsts + counts - 1)[counts > 0]]]
         open_episodes = newest["episode"][newest["flags"] & ENDS == 0]
-        closing = boundaries.take(np.isin(boundaries.marks["episode"], open_episodes))
+        closing = boundaries.take(np.isin(boundaries.row_info["episode"], open_episodes))
         self.add(agent, observe, _as_closing(closing))
 
 
@@ -88,8 +88,8 @@ def _with_cuts_closed(block: Block) -> Block:
 
     The observation that followed is lost, so the closing row repeats the last one.
     """
-    order = np.argsort(block.marks["lane"], kind="stable")
-    lanes, episodes, flags = (block.marks[name][order] for name in ("lane", "episode", "flags"))
+    order = np.argsort(block.row_info["lane"], kind="stable")
+    lanes, episodes, flags = (block.row_info[name][order] for name in ("lane", "episode", "flags"))
     moves_on = (lanes[:-1] == lanes[1:]) & (episodes[:-1] != episodes[1:])
     (cuts,) = (moves_on & (flags[:-1] & ENDS == 0)).nonzero()
     if not len(cuts):
@@ -106,13 +106,13 @@ def _as_closing(block: Block) -> Block:
     rows.next_step_type[:] = LAST
     rows.reward[:] = 0
     rows.discount[:] = 1
-    block.marks["flags"] = ENDS
+    block.row_info["flags"] = ENDS
     return block
 
 
 def _by_lane(block: Block) -> tuple[Array, Array, Array]:
     """The order that groups rows by lane, where each lane starts in it, and how many it has."""
-    lanes = block.marks["lane"]
+    lanes = block.row_info["lane"]
     counts = np.bincount(lanes, minlength=block.lanes)
     return np.argsort(lanes, kind="stable"), np.cumsum(counts) - counts, counts
 
@@ -124,4 +124,4 @@ def _can_join(first: Block, second: Block) -> bool:
 def _joined(first: Block, second: Block) -> Block:
     earlier = second.layout.arranged(first.leaves, first.layout)
     leaves = [np.concatenate(pair) for pair in zip(earlier, second.leaves)]
-    return second._replace(leaves=leaves, marks=join_records([first.marks, second.marks]))
+    return second._replace(leaves=leaves, row_info=join_records([first.row_info, second.row_info]))

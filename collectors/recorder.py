@@ -61,7 +61,7 @@ class EpisodeRecorder:
         blocks, totals = {}, {}
         for agent, maker in self.makers.items():
             block, totals[agent] = maker.join(upcoming.get(agent), self._first_episode)
-            if len(block.marks):
+            if block.size:
                 blocks[agent] = block
         self._observers.deliver(blocks)
         if self.keeps_rows:
@@ -95,8 +95,8 @@ class EpisodeRecorder:
         for agent, block in blocks.items():
             if agent is JOINT:
                 continue
-            for episode in np.unique(block.marks["episode"]).tolist():
-                part = block.take(block.marks["episode"] == episode)
+            for episode in np.unique(block.row_info["episode"]).tolist():
+                part = block.take(block.row_info["episode"] == episode)
                 self._open[episode].blocks.setdefault(agent, []).append(part)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.batch import DISCOUNT, REWARD, STEP_TYPE
 from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec, under_way
-from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MARK, STARTS, Block
+from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, ROW_INFO, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.native import inline, kernel
@@ -105,9 +105,9 @@ class RowMaker:
         self._forget()
         self._upcoming = upcoming
         headers = np.ndarray(len(records), HEADER, raw, 0, (dtype.itemsize,) if raw else None)
-        marks, totals = np.empty(2 * len(records), MARK), np.empty(len(records), _TOTAL)
+        row_info, totals = np.empty(2 * len(records), ROW_INFO), np.empty(len(records), _TOTAL)
         indices, step_types, outcomes, pending, finished = _join(
-            headers, logged, first_episode, self._sums, marks, totals
+            headers, logged, first_episode, self._sums, row_info, totals
         )
         step_index, choice_index = indices[0], indices[1]  # Unpacking an array is slower.
         step_type, next_step_type = step_types[0], step_types[1]
@@ -123,7 +123,7 @@ class RowMaker:
         block = Block(
             layout=self.layout,
             leaves=[step_type, *gathered, next_step_type, reward, discount],
-            marks=marks[: len(reward)],
+            row_info=row_info[: len(reward)],
             writer=self._writer,
             lanes=self._copies,
         )
@@ -143,7 +143,7 @@ class RowMaker:
 
 @kernel
 def _join(
-    steps: Array, logged: int, first_episode: int, sums: Array, marks: Array, totals: Array
+    steps: Array, logged: int, first_episode: int, sums: Array, row_info: Array, totals: Array
 ) -> tuple[Array, Array, Array, Array, int]:
     """Pairs each step that was acted on with the same agent's next step in the same copy.
 
@@ -155,7 +155,7 @@ def _join(
         The indices of each row's step and choice; its step type and next step type; its reward and
         discount; the steps that still wait for a successor; and the number of `totals`.
     """
-    copies, room = len(sums), len(marks)
+    copies, room = len(sums), len(row_info)
     pending = np.full(copies, _NONE)
     indices = np.empty((room, 2), np.int64)
     step_types = np.empty((room, 2), np.int32)
@@ -181,7 +181,9 @@ def _join(
             indices[count] = previous, previous
             step_types[count] = acted.step_type, step.step_type
             outcomes[count] = np.float32(reward), step.discount
-            _mark(marks[count], acted, first_episode + acted.episode * copies + lane, lane, flags)
+            _set_row_info(
+                row_info[count], acted, first_episode + acted.episode * copies + lane, lane, flags
+            )
             count += 1
         if step.step_type == LAST:
             reward, flags, choice = 0.0, ENDS, previous
@@ -192,7 +194,7 @@ def _join(
             indices[count] = index, choice
             step_types[count] = LAST, FIRST
             outcomes[count] = reward, 1.0
-            _mark(marks[count], step, episode, lane, flags)
+            _set_row_info(row_info[count], step, episode, lane, flags)
             count += 1
             total = totals[finished]
             total.episode, total.lane = episode, lane
@@ -209,6 +211,6 @@ def _join(
 
 
 @inline
-def _mark(mark: Any, step: Any, episode: int, lane: int, flags: int) -> None:
-    mark.episode, mark.lane, mark.flags = episode, lane, flags
-    mark.step, mark.peers = step.step, step.peers
+def _set_row_info(entry: Any, step: Any, episode: int, lane: int, flags: int) -> None:
+    entry.episode, entry.lane, entry.flags = episode, lane, flags
+    entry.step, entry.peers = step.step, step.peers

@@ -1,33 +1,67 @@
 """Episode filtering for windows that come from any pipeline."""
 
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import tensorflow as tf
 
-from trajectory_tools.schema.rows import FIRST
+from trajectory_tools.schema.rows import FIRST, LAST, MID
+from trajectory_tools.schema.trajectories import Trajectory
+
+Extra = TypeVar("Extra")
+
+
+@overload
+def filter_episodes(window: Trajectory) -> Trajectory: ...
+
+
+@overload
+def filter_episodes(window: Trajectory, info: Extra) -> tuple[Trajectory, Extra]: ...
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def filter_episodes(window: Any, info: Any = None) -> Any:
+def filter_episodes(
+    window: Trajectory, info: Extra | None = None
+) -> Trajectory | tuple[Trajectory, Extra]:
     """Keeps the last episode of a `[T]` or `[B, T]` window, and fills the front with its first row.
 
     Step types `[FIRST, MID, LAST, FIRST, MID, MID]` select rows `[3, 3, 3, 3, 4, 5]`. This is for
     history inputs: it turns `[LAST, FIRST]` into `[FIRST, FIRST]`, which a TD learner would take
     for a transition. An `info`, as replay datasets yield beside the window, is passed through.
     """
-    kinds = tf.convert_to_tensor(window.step_type)
-    if kinds.shape.rank not in (1, 2):
-        raise ValueError(f"expected a window shaped [T] or [B, T], found step types {kinds.shape}")
-    axis = kinds.shape.rank - 1
-    steps = tf.range(tf.shape(kinds)[axis])
-    start = tf.reduce_max(tf.where(tf.equal(kinds, FIRST), steps, 0), axis, keepdims=True)
-    chosen = tf.maximum(steps, start)
+    step_type = tf.convert_to_tensor(window.step_type)
+    if step_type.shape.rank not in (1, 2):
+        raise ValueError(
+            f"expected a window shaped [T] or [B, T], found step types {step_type.shape}"
+        )
+    axis = step_type.shape.rank - 1
+    steps = tf.range(tf.shape(step_type)[axis])
+    starts = tf.equal(step_type, FIRST) | (_cannot_follow(window, step_type, axis) & (steps > 0))
+    chosen = tf.maximum(steps, tf.reduce_max(tf.where(starts, steps, 0), axis, keepdims=True))
 
-    def select(leaf: Any) -> Any:
+    def select(leaf: Any) -> tf.Tensor:
         leaf = tf.convert_to_tensor(leaf)
         rows = tf.gather(leaf, chosen, axis=axis, batch_dims=axis)
         rows.set_shape(leaf.shape)
         return rows
 
-    filtered = tf.nest.map_structure(select, window)
+    filtered: Trajectory = tf.nest.map_structure(select, window)
     return filtered if info is None else (filtered, info)
+
+
+def _cannot_follow(window: Trajectory, step_type: tf.Tensor, axis: int) -> Any:
+    """Which rows the row before rules out. `datasets.rows` shows a change of stream so."""
+    next_step_types = tf.nest.flatten(getattr(window, "next_step_type", ()))
+    if not next_step_types:
+        return False
+    promised = tf.roll(tf.cast(next_step_types[0], step_type.dtype), 1, axis)
+    follows_last = tf.equal(tf.roll(step_type, 1, axis), LAST)
+    is_stray_mid = tf.equal(promised, LAST) | (follows_last & tf.equal(promised, FIRST))
+    is_stray_last = tf.equal(promised, FIRST)
+    for discount in tf.nest.flatten(getattr(window, "discount", ()))[:1]:
+        # `Steps` and `Episodes` pad with a boundary row of discount 0.
+        inner_axes = range(axis + 1, len(discount.shape))
+        is_padding = follows_last & tf.reduce_all(tf.equal(discount, 0), list(inner_axes))
+        is_stray_last &= ~is_padding
+    return tf.where(
+        tf.equal(step_type, MID), is_stray_mid, tf.equal(step_type, LAST) & is_stray_last
+    )

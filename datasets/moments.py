@@ -1,43 +1,49 @@
 """Statistics of each field in one pass, and the `map` that normalises by them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trajectory_tools.datasets.parts import Part
+from trajectory_tools.bridge.callbacks import plain
+from trajectory_tools.formats.format import ReadOptions
+from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.series import Series
-from trajectory_tools.schema.nests import children
-from trajectory_tools.schema.rows import ACTS, JOINT
+from trajectory_tools.schema import nests
+from trajectory_tools.schema.rows import ACTS
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.schema.trajectories import Trajectory, Transition
-from trajectory_tools.sources import sources
-from trajectory_tools.store.anchors import Share, in_share
+from trajectory_tools.sources.source import Part, Source
 from trajectory_tools.store.native import kernel
+
+_COUNT, _FIRST, _SUM, _SQUARES, _MIN, _MAX = range(6)  # Rows of `_Moments`' table.
 
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
     """Each is a row of float64 arrays, such as `mean.observation`. Strings have `()`."""
 
-    mean: Any
-    std: Any
-    min: Any
-    max: Any
-    count: Any
+    mean: Trajectory
+    std: Trajectory
+    min: Trajectory
+    max: Trajectory
+    count: Trajectory
 
 
-def statistics(source: sources.Source | Part, **options: Any) -> Any:
-    """`Statistics`, or a dict of them by agent. NaN and boundary rows' filler do not count."""
-    part = Part.of(source, **options)
-    found = {
-        agent: _of_series(series, part.share)
-        for agent, series in sources.as_series(part.whole).items()
-        if agent is not JOINT
-    }
-    return found if len(found) > 1 else next(iter(found.values()))
+def statistics(
+    source: Source | Part,
+    *,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> Statistics | dict[Hashable, Statistics]:
+    """For several agents, a dict by agent. NaN and boundary rows' filler do not count."""
+    found = Part.of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    by_agent = {agent: _of_series(series) for agent, series in found.items()}
+    return by_agent if len(by_agent) > 1 else next(iter(by_agent.values()))
 
 
 class _Moments:
@@ -50,11 +56,8 @@ class _Moments:
         self.min[...], self.max[...] = np.inf, -np.inf
 
     def add(self, values: Array) -> None:
-        values = (
-            values.astype(np.float32)
-            if values.dtype.kind not in "iub" and values.itemsize < 4
-            else values
-        )
+        if values.dtype.kind not in "iub" and values.itemsize < 4:  # Numba has no 16-bit floats.
+            values = values.astype(np.float32)
         _accumulate(values.real.reshape(len(values), self.count.size), self._table)
 
     @property
@@ -69,14 +72,8 @@ class _Moments:
 
 @kernel
 def _accumulate(values: Array, table: Array) -> None:
-    count, first, total, squares, low, high = (
-        table[0],
-        table[1],
-        table[2],
-        table[3],
-        table[4],
-        table[5],
-    )
+    count, first, low, high = table[_COUNT], table[_FIRST], table[_MIN], table[_MAX]
+    total, squares = table[_SUM], table[_SQUARES]
     for row in values:
         for i in range(len(row)):
             value = np.float64(row[i])
@@ -88,27 +85,26 @@ def _accumulate(values: Array, table: Array) -> None:
                 low[i], high[i] = min(low[i], value), max(high[i], value)
 
 
-def _of_series(series: Series, share: Share) -> Statistics:
+def _of_series(series: Series) -> Statistics:
     layout = series.layout
-    moments = [None if spec.is_text else _Moments(spec.shape) for spec in layout.specs]
-    observed = set(layout.under("observation") + layout.under("step_type"))
-    plain = not isinstance(layout.spec, Trajectory)
-    for block in (block for chain in series.chains(whole_streams=True) for block in chain):
-        ours = in_share(block.marks["episode"], share)
-        real = ours & (plain | (block.marks["flags"] & ACTS != 0))
-        for i, (own, leaf) in enumerate(zip(moments, block.leaves)):
-            if own is not None:
-                own.add(leaf[ours if i in observed else real])
-    return Statistics(
-        *(
-            layout.unflatten([() if own is None else getattr(own, field.name) for own in moments])
-            for field in dataclasses.fields(Statistics)
-        )
-    )
+    moments = {i: _Moments(spec.shape) for i, spec in enumerate(layout.specs) if not spec.is_text}
+    on_every_row = set(layout.under("observation") + layout.under("step_type"))
+    for block in itertools.chain(*series.chains(whole_streams=True)):
+        acts = block.row_info["flags"] & ACTS != 0
+        for field in moments:
+            leaf = block.leaves[field]
+            moments[field].add(np.ascontiguousarray(leaf) if field in on_every_row else leaf[acts])
+
+    def row_of(name: str) -> Any:
+        fields = range(len(layout.specs))
+        return layout.unflatten([getattr(moments[i], name) if i in moments else () for i in fields])
+
+    return Statistics(*(row_of(field.name) for field in dataclasses.fields(Statistics)))
 
 
 def normalizer(
-    found: Statistics | Mapping[Hashable, Statistics], fields: Sequence[str] = ("observation",)
+    statistics: Statistics | Mapping[Hashable, Statistics],
+    fields: Sequence[str] = ("observation",),
 ) -> Callable[..., Any]:
     """A function for `Dataset.map` that turns these `fields` into `(value - mean) / std`.
 
@@ -119,43 +115,37 @@ def normalizer(
     if unknown := set(fields) - {"observation", "action", "reward"}:
         raise ValueError(f"fields may be observation, action and reward, found {sorted(unknown)}")
 
-    def scaled(owner: Any, own: Statistics, *names: str) -> Any:
-        return owner._replace(
-            **{
-                name: _scale(getattr(owner, name), getattr(own.mean, name), getattr(own.std, name))
-                for name in names
-                if name in fields
-            }
+    def scaled(step: Any, figures: Statistics, *parts: str) -> Any:
+        chosen = {part: getattr(step, part) for part in parts if part in fields}
+        return step._replace(
+            **nests.map_with_paths(lambda path, leaf: _scale(leaf, figures, path), chosen)
         )
 
-    def normalize(items: Any, own: Any) -> Any:
-        if isinstance(own, Mapping):
-            return {agent: normalize(items[agent], own[agent]) for agent in items}
+    def normalize(items: Any, figures: Statistics | Mapping[Hashable, Statistics]) -> Any:
+        if isinstance(figures, Mapping):
+            return {agent: normalize(items[agent], figures[agent]) for agent in items}
         if not isinstance(items, Transition):
-            return scaled(items, own, "observation", "action", "reward")
+            return scaled(items, figures, "observation", "action", "reward")
         return Transition(
-            scaled(items.time_step, own, "observation"),
-            scaled(items.action_step, own, "action"),
-            scaled(items.next_time_step, own, "observation", "reward"),
+            scaled(items.time_step, figures, "observation"),
+            scaled(items.action_step, figures, "action"),
+            scaled(items.next_time_step, figures, "observation", "reward"),
         )
 
     def apply(items: Any, info: Any = None) -> Any:
-        return normalize(items, found) if info is None else (normalize(items, found), info)
+        normalized = normalize(items, statistics)
+        return normalized if info is None else (normalized, info)
 
-    return tf.autograph.experimental.do_not_convert(apply)  # type: ignore[no-any-return]
+    return plain(apply)  # type: ignore[no-any-return]
 
 
-def _scale(values: Any, mean: Any, std: Any) -> Any:
-    if (fields := children(values)) is not None:
-        means, stds = children(mean) or {}, children(std) or {}
-        if not fields.keys() <= means.keys():  # A view may have selected only some.
-            raise ValueError(
-                f"the items have the fields {[*fields]}, and the statistics {[*means]}"
-            )
-        scaled = {key: _scale(value, means[key], stds[key]) for key, value in fields.items()}
-        if isinstance(values, Mapping):
-            return scaled
-        return type(values)(**scaled) if hasattr(values, "_fields") else tuple(scaled.values())
+def _scale(values: Any, figures: Statistics, path: nests.Path) -> tf.Tensor:
+    try:
+        mean, std = nests.value_at(figures.mean, path), nests.value_at(figures.std, path)
+    except (AttributeError, LookupError, TypeError):
+        known = [nests.path_name(known) for known, _ in nests.walk(figures.mean)]
+        message = f"the items have the field {nests.path_name(path)!r}, and the statistics {known}"
+        raise ValueError(message) from None
     values = tf.convert_to_tensor(values)
     if not values.dtype.is_floating:
         return values
@@ -165,7 +155,6 @@ def _scale(values: Any, mean: Any, std: Any) -> Any:
             "Normalise before joining channels."
         )
     # A deviation below the dtype's resolution at the mean is rounding, not signal.
-    varies = std > np.finfo(np.float32).eps * abs(mean) * (values.dtype != tf.float64)
-    return (values - tf.constant(mean, values.dtype)) / tf.constant(
-        np.where(varies, std, 1), values.dtype
-    )
+    rounding = 0 if values.dtype == tf.float64 else np.finfo(np.float32).eps * abs(mean)
+    scale = np.where(std > rounding, std, 1)
+    return (values - tf.constant(mean, values.dtype)) / tf.constant(scale, values.dtype)

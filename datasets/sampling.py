@@ -1,40 +1,47 @@
 """The datasets: random items, each item once, and plain rows."""
 
+import dataclasses
 from collections.abc import Collection, Hashable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge import pipeline
+from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.datasets import streaming
-from trajectory_tools.datasets.parts import Mixture, Part, mixed
+from trajectory_tools.datasets.mixing import Mixture, mixed
+from trajectory_tools.formats.format import ReadOptions
+from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import JOINT, choose_agents
-from trajectory_tools.sources import sources
+from trajectory_tools.sources import loading
 from trajectory_tools.sources.files import Files
-from trajectory_tools.sources.sources import Source
+from trajectory_tools.sources.source import Part, Source, refuse_options
+from trajectory_tools.store.filters import EpisodeFilter
+from trajectory_tools.store.store import Store
 from trajectory_tools.views import feeds
 from trajectory_tools.views.feeds import Feed
 from trajectory_tools.views.joint import JointReader
 from trajectory_tools.views.reader import Reader
-from trajectory_tools.views.view import View
+from trajectory_tools.views.view import AnyView
 
 MEMORY_BUDGET = 2 << 30
 
 
 def sample(
     source: Source | Part | Mixture,
-    view: View,
+    view: AnyView,
     batch_size: int,
     seed: int | None = None,
     *,
     agents: Collection[Hashable] | None = None,
     aligned: bool = False,
-    memory_budget: int = MEMORY_BUDGET,
-    input_context: Any = None,
-    **options: Any,
-) -> Any:
+    memory_budget: float = MEMORY_BUDGET,
+    input_context: tf.distribute.InputContext | None = None,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> tf.data.Dataset:
     """An endless dataset of random `(items, info)`. For several agents both are dicts by agent.
 
     Args:
@@ -45,70 +52,84 @@ def sample(
         agents: Only these, of a source with several. Batches are still dicts by agent.
         aligned: Draws the same environment steps for all agents.
         memory_budget: Files that decode to more bytes than this stream through a shuffle pool.
-        input_context: A `tf.distribute.InputContext`. Each worker reads its own episodes.
-        **options: Those of `tt.Files`, for a path.
+        input_context: Each worker of `tf.distribute` reads its own episodes.
+        salvage, last_rows, split: Those of `tt.Files`, for a path.
     """
-    seeds = _Seeds(seed, input_context)
-
-    def feeds_of(part: Part) -> dict[Hashable, Feed]:
-        return _feeds(part, view, agents, aligned, memory_budget, input_context, seeds, None)
-
+    options = ReadOptions(salvage, last_rows, split)
+    request = _Request(view, agents, aligned, memory_budget, input_context, seed, is_endless=True)
     if not isinstance(source, Mixture):
-        part = Part.of(source, **options)
-        return _dataset(feeds_of(part), len(part.agents) > 1, batch_size, True)
-    sources.refuse_options(options)
-    each = [feeds_of(part) for part in source.parts]
-    if all(len(part.agents) == 1 for part in source.parts):
-        each = [{None: feed} for own in each for feed in own.values()]
-    if any(own.keys() != each[0].keys() for own in each):
-        raise ValueError(f"the sources of a mixture have different agents: {[*map(list, each)]}")
-    mixes = {a: mixed([own[a] for own in each], source.weights, seeds.next()) for a in each[0]}
-    return _dataset(mixes, None not in mixes, batch_size, True)
+        part = Part.of(source, options)
+        return _dataset(request.feeds(part), len(part.agents) > 1, batch_size)
+    refuse_options(options)
+    by_source = [request.feeds(part) for part in source.parts]
+    has_agents = any(len(part.agents) > 1 for part in source.parts)
+    if not has_agents:  # Their names do not matter.
+        by_source = [{None: feed} for found in by_source for feed in found.values()]
+    if any(found.keys() != by_source[0].keys() for found in by_source):
+        names = [list(found) for found in by_source]
+        raise ValueError(f"the sources of a mixture have different agents: {names}")
+    mixtures = {
+        agent: mixed([found[agent] for found in by_source], source.weights, request.next_seed())
+        for agent in by_source[0]
+    }
+    return _dataset(mixtures, has_agents, batch_size)
 
 
 def single_pass(
     source: Source | Part,
-    view: View,
+    view: AnyView,
     batch_size: int,
     shuffle: bool = False,
     seed: int | None = None,
     *,
     agents: Collection[Hashable] | None = None,
     aligned: bool = False,
-    memory_budget: int = MEMORY_BUDGET,
-    input_context: Any = None,
-    **options: Any,
-) -> Any:
+    memory_budget: float = MEMORY_BUDGET,
+    input_context: tf.distribute.InputContext | None = None,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> tf.data.Dataset:
     """Each item once, in stream order or shuffled anew for each epoch. Arguments as for `sample`.
 
     The last batch may be short. An agent that runs out before the others has empty batches.
     """
     if isinstance(source, Mixture):
         raise TypeError("a mixture has no end; use datasets.sample")
-    part, seeds = Part.of(source, **options), _Seeds(seed, input_context)
-    found = _feeds(part, view, agents, aligned, memory_budget, input_context, seeds, shuffle)
-    return _dataset(found, len(part.agents) > 1, batch_size, False)
+    part = Part.of(source, ReadOptions(salvage, last_rows, split))
+    request = _Request(
+        view, agents, aligned, memory_budget, input_context, seed, is_endless=False, shuffle=shuffle
+    )
+    return _dataset(request.feeds(part), len(part.agents) > 1, batch_size)
 
 
 def rows(
-    source: Source, batch_size: int | None = None, *, agent: Hashable = None, **options: Any
-) -> Any:
+    source: Source,
+    batch_size: int | None = None,
+    *,
+    agent: Hashable = None,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> tf.data.Dataset:
     """`Trajectory` rows in stream order, one at a time or in blocks of `batch_size`.
 
     For TFRecord files it has TensorFlow ops only, so it can be checkpointed and served by the
     tf.data service. For several agents it yields dicts by agent, which needs equally many rows;
     otherwise pass `agent=`.
+
+    Where the next stream starts in mid-episode, the `next_step_type` before it contradicts its
+    first row, so that `filter_episodes` does not join the two.
     """
-    found = {a: s for a, s in sources.series_of(source, **options).items() if a is not JOINT}
+    found = Part.all_of(source, ReadOptions(salvage, last_rows, split)).agents_series()
     if agent is not None:
         if agent not in found:
             raise ValueError(f"there is no agent {agent!r}; the source has {list(found)}")
         found = {agent: found[agent]}
-    if batch_size is not None:
-        whole_number("batch_size", batch_size)
+    size = None if batch_size is None else whole_number("batch_size", batch_size)
 
     def check() -> None:
-        counts = {a: series.rows for a, series in found.items()}
+        counts = {name: series.rows for name, series in found.items()}
         if len(set(counts.values())) > 1:
             raise ValueError(
                 f"the agents' rows differ in number, {counts}. Choose one with agent=."
@@ -116,70 +137,84 @@ def rows(
         if not any(counts.values()):
             raise ValueError("the source is empty: it holds no row")
 
-    blocks = {a: series.dataset(check) for a, series in found.items()}
-    made = {a: b.rebatch(batch_size) if batch_size else b.unbatch() for a, b in blocks.items()}
+    made = {}
+    for name, series in found.items():
+        blocks = series.dataset(check)
+        made[name] = blocks.unbatch() if size is None else blocks.rebatch(size)
     return tf.data.Dataset.zip(made) if len(made) > 1 else next(iter(made.values()))
 
 
-class _Seeds:
-    """Independent seeds for the agents, sources and workers of one dataset."""
+@dataclasses.dataclass
+class _Request:
+    """What a dataset is to be, whatever its source."""
 
-    def __init__(self, seed: int | None, context: Any) -> None:
-        worker = 0 if context is None else context.input_pipeline_id
-        self._random = None if seed is None else np.random.default_rng([seed, worker])
+    view: AnyView
+    agents: Collection[Hashable] | None
+    aligned: bool
+    memory_budget: float
+    context: tf.distribute.InputContext | None
+    seed: int | None
+    is_endless: bool
+    shuffle: bool = True
 
-    def next(self) -> int | None:
-        return None if self._random is None else int(self._random.integers(1 << 62))
+    def __post_init__(self) -> None:
+        self._workers, self._worker = 1, 0
+        if self.context is not None:
+            self._workers = self.context.num_input_pipelines
+            self._worker = self.context.input_pipeline_id
+        self._seeds = np.random.default_rng([self.seed or 0, self._worker])
 
+    def next_seed(self) -> int | None:
+        """Independent seeds for the agents, sources and workers of one dataset."""
+        return None if self.seed is None else int(self._seeds.integers(1 << 62))
 
-def _feeds(
-    part: Part,
-    view: View,
-    chosen: Collection[Hashable] | None,
-    aligned: bool,
-    budget: int,
-    context: Any,
-    seeds: _Seeds,
-    shuffle: bool | None,
-) -> dict[Hashable, Feed]:
-    """A feed for each agent, or one for all. It is endless where `shuffle` is None."""
-    share, stores = part.share, part.whole
-    if chosen is None and isinstance(stores, Files):  # An agent with no rows there never gets any.
-        chosen = [agent for agent in part.agents if stores.series[agent].rows] or None
-    chosen = choose_agents(part.agents, chosen)
-    if context is not None:
-        share = share._replace(
-            workers=context.num_input_pipelines, worker=context.input_pipeline_id
-        )
-    if isinstance(stores, Files):
-        wanted = stores.series if aligned else {a: stores.series[a] for a in chosen}
-        size = sum(s.rows * (s.layout.row_bytes + streaming.ROW_OVERHEAD) for s in wanted.values())
-        if size > budget and aligned:
+    def feeds(self, part: Part) -> dict[Hashable, Feed]:
+        """A feed for each agent, or one for all."""
+        episodes = part.episodes._replace(workers=self._workers, worker=self._worker)
+        if isinstance(part.whole, Files):
+            return self._of_files(part.whole, episodes)
+        return self._of_stores(part.whole, choose_agents(part.agents, self.agents), episodes)
+
+    def _of_files(self, files: Files, episodes: EpisodeFilter) -> dict[Hashable, Feed]:
+        chosen = choose_agents(files.agents, self.agents)
+        if self.agents is None:  # An agent with no rows there never gets any.
+            chosen = [agent for agent in chosen if files.series[agent].rows] or chosen
+        wanted = files.series if self.aligned else {agent: files.series[agent] for agent in chosen}
+        size = sum(map(streaming.bytes_in_memory, wanted.values()))
+        if size <= self.memory_budget:
+            buffers = AgentBuffers(loading.rows_needed(wanted), seed=None)
+            loading.fill(buffers, wanted)
+            return self._of_stores(buffers.stores(), chosen, episodes)
+        if self.aligned:
             raise ValueError(
                 f"aligned samples need all rows at hand, and the files' {size:,} bytes exceed the "
                 "memory_budget. Raise it, or map them from disk with tt.load(path, directory=...)."
             )
-        if size > budget:
-            return {
-                agent: streaming.streamed(
-                    agent, series, view, share, int(budget) // len(wanted),
-                    shuffle=shuffle is not False, endless=shuffle is None, seed=seeds.next(),
-                )
-                for agent, series in wanted.items()
-            }  # fmt: skip
-        stores = sources.load_all(wanted, seed=None).stores()
-    agents = {agent: store for agent, store in stores.items() if agent is not JOINT}
-    readers: dict[Hashable, Reader]
-    if aligned:
-        readers = {JOINT: JointReader(stores.get(JOINT), agents, view, share, chosen)}
-    else:
-        readers = {agent: Reader(agents[agent], view, share) for agent in chosen}
-    if shuffle is None:
-        return {agent: feeds.endless(reader, seeds.next()) for agent, reader in readers.items()}
-    return {a: feeds.each_once(reader, shuffle, seeds.next()) for a, reader in readers.items()}
+        budget = int(self.memory_budget) // len(wanted)
+        order = streaming.Order(self.shuffle, self.is_endless)
+        return {
+            agent: streaming.feed(
+                agent, series, self.view, episodes, budget, order, self.next_seed()
+            )
+            for agent, series in wanted.items()
+        }
+
+    def _of_stores(
+        self, stores: dict[Hashable, Store], chosen: list[Hashable], episodes: EpisodeFilter
+    ) -> dict[Hashable, Feed]:
+        if self.aligned:
+            agents = {agent: store for agent, store in stores.items() if agent is not JOINT}
+            reader = JointReader(stores.get(JOINT), agents, self.view, episodes, chosen)
+            return {JOINT: self._feed(reader)}
+        return {agent: self._feed(Reader(stores[agent], self.view, episodes)) for agent in chosen}
+
+    def _feed(self, reader: Reader) -> Feed:
+        if self.is_endless:
+            return feeds.endless(reader, self.next_seed())
+        return feeds.each_once(reader, self.shuffle, self.next_seed())
 
 
-def _dataset(found: dict[Hashable, Feed], by_agent: bool, batch_size: int, endless: bool) -> Any:
-    whole_number("batch_size", batch_size)
-    lone = JOINT in found or not by_agent
-    return pipeline.dataset(next(iter(found.values())) if lone else found, batch_size, endless)
+def _dataset(found: dict[Hashable, Feed], by_agent: bool, batch_size: int) -> tf.data.Dataset:
+    if by_agent and JOINT not in found:
+        return pipeline.dataset(found, batch_size)
+    return pipeline.dataset(next(iter(found.values())), batch_size)

@@ -8,111 +8,117 @@ other two thirds keep the history that those items need, and the items left over
 import collections
 import dataclasses
 from collections.abc import Hashable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import optree
 
 from trajectory_tools.formats.series import Chain, Series
-from trajectory_tools.schema.rows import BREAK, Block
-from trajectory_tools.store.anchors import CROSS, WHOLE, Share
-from trajectory_tools.store.ring import MAX_CAPACITY, OUTGROWN
+from trajectory_tools.schema.arguments import MOST_ROWS
+from trajectory_tools.schema.rows import Block
+from trajectory_tools.store.anchors import CROSS, WHOLE
+from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.store import Store
 from trajectory_tools.views.feeds import NO_IDS, Feed, Take
 from trajectory_tools.views.reader import Batch, Reader
-from trajectory_tools.views.view import View
+from trajectory_tools.views.view import AnyView
 
-ROW_OVERHEAD = 64  # The store's books, and the ids of the items waiting.
+_ROW_OVERHEAD = 64  # The row index, and the ids of the items waiting.
 _CHAINS_AT_ONCE = 8
 _BYTES_A_CHAIN = 64 << 20  # An open chain holds a few decoded chunks.
 
 
-def streamed(
+class Order(NamedTuple):
+    is_shuffled: bool
+    is_endless: bool
+
+
+def bytes_in_memory(series: Series) -> int:
+    return series.rows * (series.layout.row_bytes + _ROW_OVERHEAD) + series.most_text_bytes()
+
+
+def feed(
     agent: Hashable,
     series: Series,
-    view: View,
-    share: Share,
+    view: AnyView,
+    episodes: EpisodeFilter,
     budget: int,
-    *,
-    shuffle: bool,
-    endless: bool,
+    order: Order,
     seed: int | None,
 ) -> Feed:
-    capacity = min(max(budget // (series.layout.row_bytes + ROW_OVERHEAD), 3), MAX_CAPACITY)
-    lanes = min(max(budget // _BYTES_A_CHAIN, 2), _CHAINS_AT_ONCE) if shuffle else 1
-    orders = np.random.default_rng(seed)
+    capacity = min(max(budget * series.rows // max(bytes_in_memory(series), 1), 3), MOST_ROWS)
+    lanes = min(max(budget // _BYTES_A_CHAIN, 2), _CHAINS_AT_ONCE) if order.is_shuffled else 1
+    epochs = np.random.default_rng(seed)  # Shared by iterators: each pass has a new order.
 
     def reader(rows: int) -> Reader:
         store = Store(rows, agent=agent)
         store.declare(series.layout)
-        return Reader(store, view, share)
+        return Reader(store, view, episodes)
 
     def start() -> Take:
-        random = np.random.default_rng(seed) if endless else orders
-        return _Pool(series, reader(capacity), lanes, random if shuffle else None, endless).take
+        random = np.random.default_rng(seed) if order.is_endless else epochs
+        return _Pool(series, reader(capacity), lanes, order, random).take
 
     def refuse_empty() -> None:
-        if share.workers == 1:
+        if episodes.workers == 1:
             _refuse_empty(reader(1))
 
-    return dataclasses.replace(Feed.of(reader(1), start), refuse_empty=refuse_empty)
+    return dataclasses.replace(
+        Feed.of(reader(1), start, order.is_endless), refuse_empty=refuse_empty
+    )
 
 
-def _refuse_empty(reader: Reader) -> None:
+def _refuse_empty(reader: Reader) -> NoReturn:
     view = reader.view
-    reader.store.refuse(f"no valid item for {view} in the files: it needs {view.needs()}")
+    reader.store.refuse(f"no valid item for {view} in the files. It needs {view.needs()}.")
 
 
 @dataclasses.dataclass
 class _Lane:
     chain: Chain | None = None
     rest: Block | None = None
-    fresh: bool = True
 
 
 class _Pool:
     def __init__(
-        self,
-        series: Series,
-        reader: Reader,
-        lanes: int,
-        random: np.random.Generator | None,
-        endless: bool,
+        self, series: Series, reader: Reader, lanes: int, order: Order, random: np.random.Generator
     ) -> None:
-        self._series, self._reader, self._random, self._endless = series, reader, random, endless
-        self._store, self._ring = reader.store, reader.store.known_ring()
-        self._round = self._ring.capacity // 3
-        reach = reader.rule.behind + reader.rule.ahead + 1
-        if reach > self._round:
+        self._series, self._reader, self._order, self._random = series, reader, order, random
+        self._store, self._index = reader.store, reader.store.known_ring().index
+        self._round = self._index.capacity // 3
+        item_rows = reader.reach.behind + 1 + reader.reach.ahead
+        if item_rows > self._round:
             self._refuse(f"one item of {reader.view}")
-        self._lanes = [_Lane() for _ in range(min(lanes, self._round // reach))]
-        self._lanes = self._lanes[:1] if reader.rule.end == WHOLE else self._lanes
-        self._chains: collections.deque[Chain] = collections.deque()
-        self._given = np.zeros(self._ring.capacity, bool)
+        self._takes_episodes = reader.reach.at_end == WHOLE
+        lanes = 1 if self._takes_episodes else min(lanes, self._round // item_rows)
+        self._lanes = [_Lane() for _ in range(lanes)]
+        self._chains = collections.deque[Chain]()
+        self._is_given = np.zeros(self._index.capacity, bool)  # By slot.
         self._waiting = NO_IDS
-        self._ragged = reader.view.ragged
-        self._found = 0
         self._begin_pass()
 
-    def _refuse(self, what: str) -> None:
+    def _refuse(self, what: str) -> NoReturn:
         self._store.refuse(f"{what} does not fit in a third of the memory_budget. Raise it.")
 
     def _begin_pass(self) -> None:
-        chains = self._series.chains(whole_streams=self._reader.rule.end == CROSS)
-        order = (
-            range(len(chains)) if self._random is None else self._random.permutation(len(chains))
-        )
-        self._chains.extend(chains[i] for i in order)
+        chains = self._series.chains(whole_streams=self._reader.reach.at_end == CROSS)
+        if self._order.is_shuffled:
+            chains = [chains[i] for i in self._random.permutation(len(chains))]
+        self._chains.extend(chains)
         self._found = 0
 
     def take(self, count: int) -> Batch:
-        parts = []
+        parts: list[Any] = []
         while len(self._waiting) < count and self._has_more():
-            if not self._ragged and len(self._waiting):  # Gather them before the pool moves on.
-                count -= len(self._waiting)
+            if len(self._waiting) and not self._reader.view.is_ragged:
+                count -= len(self._waiting)  # Gather them before the pool moves on.
                 parts.append(self._fetch(len(self._waiting)))
             self._fill()
-        last = self._fetch(count)
-        return optree.tree_map(lambda *x: np.concatenate(x), *parts, last) if parts else last
+        if not parts:
+            return self._fetch(count)
+        parts.append(self._fetch(count))
+        batch: Any = optree.tree_map(lambda *leaves: np.concatenate(leaves), *parts)
+        return batch  # type: ignore[no-any-return]
 
     def _fetch(self, count: int) -> Batch:
         ids, self._waiting = self._waiting[:count], self._waiting[count:]
@@ -121,26 +127,34 @@ class _Pool:
     def _has_more(self) -> bool:
         if self._chains or any(lane.chain for lane in self._lanes):
             return True
-        if self._endless:
+        if self._order.is_endless:
             if not self._found:
                 _refuse_empty(self._reader)
             self._begin_pass()
-        return self._endless
+        return self._order.is_endless
+
+    def _room(self) -> int:
+        """The rows of the next round. They evict no episode that is yet to be handed out."""
+        if not self._takes_episodes:
+            return self._round
+        starts = np.append(self._waiting, self._index.unfinished_starts())
+        room = self._index.capacity - (
+            self._index.written - starts.min(initial=self._index.written)
+        )
+        if not room:
+            self._refuse("one batch" if len(self._waiting) else "one episode")
+        return min(int(room), self._round)
 
     def _fill(self) -> None:
-        ring, start = self._ring, self._ring.written
+        index, start, room = self._index, self._index.written, self._room()
         for number in range(len(self._lanes)):
-            self._read(number, self._round // len(self._lanes))
-        if ring.counters[OUTGROWN] and self._reader.rule.end == WHOLE:
-            self._refuse("one episode")
-        if not self._reader.are_valid(self._waiting).all():
-            self._refuse("one batch")
-        for span in ring.spans(start, ring.written):
-            self._given[span] = False
-        ids = self._store.anchors(self._reader.rule).ids()
-        ids = ids[~self._given[ids % ring.capacity]]
-        self._given[ids % ring.capacity] = True
-        if self._random is not None:
+            self._read(number, room // len(self._lanes))
+        for span in index.spans(start, index.written):
+            self._is_given[span] = False
+        ids = self._reader.anchors().ids()
+        ids = ids[~self._is_given[ids % index.capacity]]
+        self._is_given[ids % index.capacity] = True
+        if self._order.is_shuffled:
             self._random.shuffle(ids)
         self._found += len(ids)
         self._waiting = np.concatenate([self._waiting, ids])
@@ -148,16 +162,14 @@ class _Pool:
     def _read(self, number: int, wanted: int) -> None:
         lane = self._lanes[number]
         while wanted and (lane.chain or self._chains):
-            if lane.chain is None:
-                lane.chain, lane.fresh = self._chains.popleft(), True
+            lane.chain = lane.chain or self._chains.popleft()
             block = lane.rest or next(lane.chain, None)
             if block is None:
                 lane.chain = None
                 continue
-            part, rest = block.take(slice(wanted)), block.take(slice(wanted, None))
-            lane.rest = rest if len(rest.marks) else None
-            if len(part.marks):
-                part.marks["lane"] = number
-                part.marks["flags"][0] |= BREAK * lane.fresh
-                self._store.add_block(part._replace(writer="pool", lanes=len(self._lanes)))
-                wanted, lane.fresh = wanted - len(part.marks), False
+            block = block._replace(writer="pool", lanes=len(self._lanes), metadata={})
+            part = block.take(slice(wanted))
+            lane.rest = block.take(slice(wanted, None)) if block.size > wanted else None
+            part.row_info["lane"] = number
+            self._store.add_block(part)
+            wanted -= part.size

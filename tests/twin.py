@@ -42,12 +42,14 @@ def example(**options):
 
 
 def random_stream(random, lane, longest=6, cuts=True):
-    """Endless episodes, some of them cut short. Every observation is unique."""
+    """Endless episodes, some cut short. Every observation is unique, and some discounts are 0.5."""
     start = lane * 1_000_000
     while True:
         rewards = random.integers(-4, 5, random.integers(1, longest + 1))
         rows = episode(start, rewards, random.random() < 0.5)
         start += 100
+        for t in np.flatnonzero(random.random(len(rows) - 2) < 0.3):
+            rows[t] = rows[t]._replace(discount=np.float32(0.5))
         if cuts and len(rows) > 3 and random.random() < 0.15:
             rows = rows[: random.integers(1, len(rows) - 1)]
         yield from rows
@@ -75,13 +77,28 @@ class Twin:
 
     def streams(self):
         held = self.log[-self.capacity :]
-        return [[r for lane, r in held if lane == own] for own in sorted({a for a, _ in held})]
+        return [
+            [r for lane, r in held if lane == wanted] for wanted in sorted({a for a, _ in held})
+        ]
 
     def pieces(self):
         """What is held of each episode."""
         for stream in self.streams():
             edges = [i for i, r in enumerate(stream) if i == 0 or r.step_type == FIRST]
             yield from (stream[a:b] for a, b in zip(edges, [*edges[1:], None]))
+
+    def table(self):
+        """The length, total reward and ending of each episode, in stream order."""
+        newest = [stream[-1] for stream in self.streams()]
+        for rows in self.pieces():
+            actions = [r for r in rows if r.step_type != LAST]
+            if rows[0].step_type != FIRST:
+                ending = "cut"
+            elif rows[-1].step_type == LAST:
+                ending = "truncated" if actions[-1].discount else "terminated"
+            else:
+                ending = "open" if any(rows[-1] is r for r in newest) else "cut"
+            yield len(actions), float(sum(r.reward for r in actions)), ending
 
     def items(self, view):
         return [plain(item) for item in getattr(self, type(view).__name__.lower())(view)]
@@ -105,7 +122,10 @@ class Twin:
                 if not history(rows, t, view.history or 1, view.pad):
                     continue
                 gamma, span = view.gamma or 1, rows[t : t + k]
-                reward = sum(gamma**i * r.reward for i, r in enumerate(span))
+                reward = sum(
+                    gamma**i * np.prod([before.discount for before in span[:i]]) * r.reward
+                    for i, r in enumerate(span)
+                )
                 discount = gamma ** (k - 1) * np.prod([r.discount for r in span])
                 item = tt.Transition(
                     tt.TimeStep(now.step_type, 0, 0, seen(rows, t)),
@@ -158,17 +178,43 @@ def unbatch(items, info):
 
 def every_item(source, view, batch_size=7, **options):
     dataset = datasets.single_pass(source, view, batch_size, **options)
-    return [item for batch in dataset for item in unbatch(*batch)]
+    items = [item for batch in dataset for item in unbatch(*batch)]
+    assert items
+    return items
 
 
 def whole(source, view, **options):
-    """All items as one NumPy batch."""
+    """All items as one NumPy batch. There is at least one."""
     (batch,) = datasets.single_pass(source, view, 100_000, **options).as_numpy_iterator()
     return batch
 
 
+def lines_of(source, **options):
+    """The episode table's length, total reward and ending."""
+    table = tt.episode_table(source, **options)
+    return list(zip(*(table[name].tolist() for name in ("length", "total_reward", "ending"))))
+
+
+def take(rows, index):
+    return optree.tree_map(lambda leaf: leaf[index], rows)
+
+
+def row_by_row(rows, **options):
+    buffer = tt.ReplayBuffer(**options)
+    for i in range(len(rows.step_type)):
+        buffer.add_row(take(rows, i))
+    return buffer
+
+
+def all_rows(source, **options):
+    return next(datasets.rows(source, 100_000, **options).as_numpy_iterator())
+
+
 def assert_same(found, expected):
-    found, expected = optree.tree_leaves(found), optree.tree_leaves(expected)
-    assert len(found) == len(expected)
-    for ours, theirs in zip(found, expected):
+    """Equal in structure, names, dtypes, shapes and values, and not empty."""
+    found_leaves, found_structure = optree.tree_flatten(found)
+    expected_leaves, expected_structure = optree.tree_flatten(expected)
+    assert found_structure == expected_structure
+    assert any(np.size(leaf) for leaf in expected_leaves)
+    for ours, theirs in zip(found_leaves, expected_leaves):
         np.testing.assert_array_equal(np.asarray(ours), np.asarray(theirs), strict=True)

@@ -10,6 +10,7 @@ from trajectory_tools import _lazy, _legacy_keras
 if TYPE_CHECKING:
     from trajectory_tools import plots, testing
     from trajectory_tools.analysis.checks import Problem, check
+    from trajectory_tools.analysis.episode_table import episode_table
     from trajectory_tools.buffers.agent_buffers import AgentBuffers
     from trajectory_tools.buffers.replay_buffer import ReplayBuffer
     from trajectory_tools.formats.tfrecord.writer import TFRecordWriter
@@ -17,11 +18,15 @@ if TYPE_CHECKING:
     from trajectory_tools.sources.constructors import from_transitions
     from trajectory_tools.sources.exporting import export
     from trajectory_tools.sources.files import Files
-    from trajectory_tools.sources.sources import load
+    from trajectory_tools.sources.loading import load
     from trajectory_tools.store.priorities import Prioritized
+    from trajectory_tools.views.episodes import Episodes
     from trajectory_tools.views.joint import JointInfo
     from trajectory_tools.views.reader import Info
-    from trajectory_tools.views.view import Episodes, Rollouts, Steps, Transitions, Windows
+    from trajectory_tools.views.rollouts import Rollouts
+    from trajectory_tools.views.steps import Steps
+    from trajectory_tools.views.transitions import Transitions
+    from trajectory_tools.views.windows import Windows
 else:
     __getattr__ = _lazy.exports(
         __name__,
@@ -39,10 +44,15 @@ else:
             "views.joint": ["JointInfo"],
             "plots": ["plots"],
             "views.reader": ["Info"],
-            "sources.sources": ["load"],
+            "sources.loading": ["load"],
             "store.priorities": ["Prioritized"],
             "testing": ["testing"],
-            "views.view": ["Episodes", "Rollouts", "Steps", "Transitions", "Windows"],
+            "views.episodes": ["Episodes"],
+            "views.rollouts": ["Rollouts"],
+            "views.steps": ["Steps"],
+            "views.transitions": ["Transitions"],
+            "views.windows": ["Windows"],
+            "analysis.episode_table": ["episode_table"],
         },
     )
 
@@ -65,6 +75,7 @@ __all__ = [
     "Transitions",
     "Windows",
     "check",
+    "episode_table",
     "export",
     "from_transitions",
     "load",

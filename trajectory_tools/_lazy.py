@@ -14,7 +14,7 @@ def exports(package: str, names_by_module: dict[str, list[str]]) -> Callable[[st
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         module = importlib.import_module(f"{package}.{homes[name]}")
-        value = module if homes[name].rpartition(".")[2] == name else getattr(module, name)
+        value = module if homes[name] == name else getattr(module, name)
         setattr(sys.modules[package], name, value)
         return value
 

@@ -1,7 +1,5 @@
 """Valid dummy experience, for your own tests."""
 
-from typing import Any
-
 import numpy as np
 
 from trajectory_tools.schema.arguments import whole_number
@@ -19,23 +17,22 @@ def dummy_trajectory(
     num_actions: int | None = None,
     policy_info: bool = False,
     seed: int = 0,
-) -> Any:
+) -> Trajectory:
     """A NumPy `Trajectory [batch_size, length]`, each line one episode that terminates.
 
     Actions are `action_size` floats in [-1, 1], or integers below `num_actions` if that is given.
     `policy_info` adds what PPO stores: distribution parameters and value predictions.
     """
-    sizes = {"batch_size": batch_size, "length": length, "observation_size": observation_size}
-    for name, size in sizes.items():
-        whole_number(name, size)
+    batch_size, length = whole_number("batch_size", batch_size), whole_number("length", length)
+    observation_size = whole_number("observation_size", observation_size)
     random = np.random.default_rng(seed)
 
     def floats(*shape: int) -> Array:
         return random.uniform(-1, 1, (batch_size, length, *shape)).astype(np.float32)
 
-    kinds = np.array([FIRST, *[MID] * (length - 2), LAST, FIRST], np.int32)
-    step_type = np.tile(kinds[:length], (batch_size, 1))
-    next_step_type = np.tile(kinds[1 : length + 1], (batch_size, 1))
+    step_types = np.array([FIRST, *[MID] * (length - 2), LAST, FIRST], np.int32)
+    step_type = np.tile(step_types[:length], (batch_size, 1))
+    next_step_type = np.tile(step_types[1 : length + 1], (batch_size, 1))
     if num_actions is None:
         action = floats(action_size)
         parameters = {"loc": floats(action_size), "scale": floats(action_size) / 4 + 0.75}

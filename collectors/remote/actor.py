@@ -47,7 +47,7 @@ class _Outbox:
 
     def add_block(self, agent: Hashable, block: Block) -> None:
         self.blocks.append((agent, block))
-        self.bytes += len(block.marks) * block.layout.row_bytes
+        self.bytes += block.size * block.layout.row_bytes
 
     def take(self) -> list[tuple[Hashable, Block]]:
         blocks, self.blocks, self.bytes = self.blocks, [], 0

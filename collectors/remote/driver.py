@@ -275,10 +275,10 @@ class RayDriver:
         """Observers see one writer, with a lane for each copy of each actor."""
         pool = self._pool
         for agent, block in report.blocks:
-            marks = block.marks.copy()
-            marks["lane"] += member.index * pool.copies
+            row_info = block.row_info.copy()
+            row_info["lane"] += member.index * pool.copies
             lanes = pool.size * pool.copies
             self._observers.deliver(
-                {agent: block._replace(marks=marks, writer=pool.name, lanes=lanes)}
+                {agent: block._replace(row_info=row_info, writer=pool.name, lanes=lanes)}
             )
         self._limiter.insert(report.result.steps)

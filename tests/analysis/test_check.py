@@ -3,17 +3,13 @@ import pytest
 
 import trajectory_tools as tt
 from tests import twin
-from tests.formats.test_foreign_files import write
-from tests.twin import LAST, episode, stack
+from tests.their_files import their_shard
+from tests.twin import LAST, episode, stack, take
 from trajectory_tools.schema.specs import Layout, Spec
 
 
 def sound():
     return stack([r for start in (0, 10, 20) for r in episode(start, [1, 2, 3], True)])
-
-
-def taken(rows, index):
-    return tt.Trajectory(*(() if isinstance(leaf, tuple) else leaf[index] for leaf in rows))
 
 
 def late(rows):
@@ -26,9 +22,9 @@ def with_nan(rows):
 
 
 FAULTS = [
-    (lambda rows: taken(rows, [0, 1, 2, 3, 5, 6, 7]), "step types", 4),
-    (lambda rows: taken(rows, [0, 4, 1, 5, 2, 6, 3, 7]), "interleaved", 1),
-    (lambda rows: taken(rows, rows.step_type != LAST), "final observation", 2),
+    (lambda rows: take(rows, [0, 1, 2, 3, 5, 6, 7]), "step types", 4),
+    (lambda rows: take(rows, [0, 4, 1, 5, 2, 6, 3, 7]), "interleaved", 1),
+    (lambda rows: take(rows, rows.step_type != LAST), "final observation", 2),
     (late, "late rewards", 3),
     (with_nan, "not finite", 5),
 ]
@@ -39,8 +35,8 @@ FAULTS = [
 def test_each_fault_is_found(spoil, kind, row, on_disk, tmp_path):
     rows, source = spoil(sound()), tt.ReplayBuffer()
     for i in range(len(rows.reward)):
-        source.add_row(taken(rows, i))
-    problems = tt.check(write(tmp_path / "a", rows) if on_disk else source)
+        source.add_row(take(rows, i))
+    problems = tt.check(their_shard(tmp_path / "a", rows) if on_disk else source)
     assert ("agent", kind, row) in [(p.agent, p.kind, p.row) for p in problems]
     assert len(problems) == 1 or kind == "interleaved"
     assert "Likely cause" in str(problems[0])

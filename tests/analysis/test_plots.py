@@ -10,9 +10,6 @@ from PIL import Image
 import trajectory_tools as tt
 from tests.toys import Counter, Shifts, Spaces
 from trajectory_tools import collectors, datasets
-from trajectory_tools.analysis import summary
-from trajectory_tools.formats.tfrecord import records
-from trajectory_tools.sources.sources import series_of
 
 
 def collected(make, num_envs=1, **limit):
@@ -24,27 +21,6 @@ def collected(make, num_envs=1, **limit):
 def camera(shape, dtype=np.uint8):
     observed = spaces.Dict(eye=spaces.Box(0, 255, shape, dtype), arm=spaces.Box(0, 1, (2,)))
     return lambda: wrappers.TimeLimit(Spaces(observed, spaces.Discrete(2)), 5)
-
-
-@pytest.mark.parametrize("chunk", [1, 500, 1 << 20])
-def test_the_summary_agrees_with_the_driver_however_rows_are_cut(chunk, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK_BYTES", chunk)
-    buffers, result = collected(Counter, 3, steps=62)
-    table = summary.episodes(series_of(buffers))["agent"]
-    whole = summary.whole(table)
-    assert table["length"].sum() <= result.steps and len(whole) < len(table)
-    assert whole[["id", "length", "return"]].tolist() == sorted(
-        (own.id, own.length, own.returns["agent"]) for own in result.finished
-    )
-    assert 0 < whole["terminated"].sum() < len(whole)
-
-
-def test_appended_runs_are_numbered_in_order(tmp_path):
-    for length in range(1, 6):
-        with tt.TFRecordWriter(tmp_path) as writer:
-            env = Counter(lambda *_, length=length: length)
-            collectors.MultiAgentDriver(env, observers=[writer]).run(episodes=1)
-    assert summary.episodes(series_of(tmp_path))["agent"]["length"].tolist() == [1, 2, 3, 4, 5]
 
 
 def test_returns_of_a_result_and_of_its_rows_agree():
@@ -105,6 +81,7 @@ def test_errors_say_what_is_missing():
 
 def test_without_matplotlib_the_error_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "trajectory_tools.plots", raising=False)
+    monkeypatch.delitem(sys.modules, "trajectory_tools.analysis.figures", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="`plot` extra"):
         importlib.import_module("trajectory_tools.plots")

@@ -27,7 +27,8 @@ def afterwards():
 
 import tensorflow as tf
 from tests.twin import example
-from trajectory_tools import callbacks, datasets
+from trajectory_tools import datasets
+from trajectory_tools.bridge import callbacks
 
 calls, advance = [], callbacks._advance
 callbacks._advance = lambda key: calls.append(None) or advance(key)

@@ -120,12 +120,16 @@ def test_a_dataset_is_live_and_has_static_shapes():
         buffer.clear()
 
 
-def test_batches_drawn_ahead_give_way_to_new_rows():
+@pytest.mark.parametrize("how", ["add_episode", "add_batch"])
+def test_batches_drawn_ahead_give_way_to_new_rows(how):
     buffer = example()
     batches = iter(datasets.sample(buffer, tt.Windows(1), 64))
-    next(batches)
-    buffer.add_episode(stack(episode(500, [1] * 99, True)))
-    assert next(batches)[0].observation.numpy().min() >= 500
+    for _ in range(3):
+        assert next(batches)[0].observation.numpy().max() < 500
+    rows = episode(500, [1] * 99, True)
+    for one in [rows] if how == "add_episode" else [[one] for one in rows]:
+        getattr(buffer, how)(stack(one))
+    assert min(next(batches)[0].observation.numpy().min() for _ in range(5)) >= 500
 
 
 def test_large_batches_gathered_in_the_background_are_repeatable_and_never_stale():
@@ -219,7 +223,7 @@ def test_no_item_is_torn_while_another_thread_writes(priorities):
     stop.set()
     writer.join()
     assert len(passed) == 2
-    assert buffer.store.ring.written > 300
+    assert buffer.store.ring.index.written > 300
 
 
 def test_names_are_escaped_in_tables(tmp_path):
@@ -236,7 +240,7 @@ def test_from_transitions():
     ends = {"terminated": [0, 1, 0], "truncated": [0, 1, 1]}
     rows = tt.from_transitions(states, actions, {"x": np.arange(3.0) + 10}, **ends)
     assert rows.observation["x"].tolist() == [[0, 10], [1, 11], [2, 12]]
-    assert rows.step_type.tolist() == [[FIRST, MID], [FIRST, LAST], [FIRST, LAST]]
+    assert rows.step_type.tolist() == [[FIRST, LAST]] * 3
     assert rows.discount[:, 0].tolist() == [1, 0, 1]
     assert np.isnan(rows.reward[:, 0]).all()
     assert tt.from_transitions(states, actions, states, [4, 5, 6]).reward[:, 0].tolist() == [

@@ -95,7 +95,7 @@ class Tape:
         return {
             agent: np.concatenate(
                 [
-                    getattr(b.layout.unflatten(b.leaves), field)[b.marks["flags"] & ENDS == 0]
+                    getattr(b.layout.unflatten(b.leaves), field)[b.row_info["flags"] & ENDS == 0]
                     for b in agent_blocks
                 ]
             )
@@ -157,14 +157,14 @@ class TestTwoNodes:
         assert {episode.env for episode in told} == {0, 1, 2, 3}
         for agent in ("agent_0", "agent_1"):
             ring = source[agent].store.ring
-            block = ring.read(np.arange(ring.oldest, ring.written))
-            rows, marks = block.layout.unflatten(block.leaves), block.marks
-            assert len(set(marks[["episode", "step"]].tolist())) == len(marks)
-            starts = rows.observation[marks["step"] == 0]
+            block = ring.read(np.arange(ring.index.oldest, ring.index.written))
+            rows, row_info = block.layout.unflatten(block.leaves), block.row_info
+            assert len(set(row_info[["episode", "step"]].tolist())) == len(row_info)
+            starts = rows.observation[row_info["step"] == 0]
             assert len(np.unique(starts, axis=0)) == len(starts)  # No seed was used twice.
             for episode in told:
-                in_episode = marks["episode"] == episode.id
-                assert marks["step"][in_episode].tolist() == list(range(CYCLES + 1))
+                in_episode = row_info["episode"] == episode.id
+                assert row_info["step"][in_episode].tolist() == list(range(CYCLES + 1))
                 assert rows.reward[in_episode].sum() == pytest.approx(
                     episode.returns[agent], rel=1e-4
                 )

@@ -13,7 +13,7 @@ from mpe2 import simple_spread_v4
 
 import trajectory_tools as tt
 from tests import twin
-from tests.twin import assert_same, episode, every_item, example, stack, whole
+from tests.twin import all_rows, assert_same, episode, every_item, example, stack, whole
 from trajectory_tools import collectors, datasets
 
 THEIR_DTYPES = [np.dtype(code).name for code in "efdbhiqBH"]
@@ -40,10 +40,6 @@ def varied(**more):
     return buffer, rows
 
 
-def all_rows(source, **options):
-    return next(datasets.rows(source, 100_000, **options).as_numpy_iterator())
-
-
 def test_tf_agents_reads_our_files_and_we_read_its(reference_python, tmp_path):
     mask = np.array([True, False, True])
     buffer, rows = varied(mask=mask, say=np.array([b"a", b"", b"c"], object))
@@ -53,7 +49,7 @@ def test_tf_agents_reads_our_files_and_we_read_its(reference_python, tmp_path):
     command = [reference_python, HERE / "reference_side.py", shard, values, theirs, jpeg]
     subprocess.run(command, check=True, env={"PATH": ""})
     seen = rows._replace(observation=rows.observation | {"mask": mask.view(np.uint8), "say": ()})
-    assert_same(list(np.load(values).values()), seen)
+    assert_same(list(np.load(values).values()), tf.nest.flatten(seen))
     assert_same(all_rows(theirs), seen)
     assert_same(twin.stack([seen]), tt.load(theirs).gather_all())
     for images in (all_rows(jpeg).observation, whole(jpeg, tt.Episodes())[0].observation):

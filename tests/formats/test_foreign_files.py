@@ -5,36 +5,27 @@ import struct
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 
 import trajectory_tools as tt
-from tests.formats.test_files import all_rows
-from tests.twin import FIRST, LAST, MID, assert_same, episode, every_item, example, stack, whole
+from tests.their_files import their_shard
+from tests.twin import (
+    FIRST,
+    LAST,
+    MID,
+    all_rows,
+    assert_same,
+    episode,
+    every_item,
+    example,
+    stack,
+    whole,
+)
 from trajectory_tools import datasets
+from trajectory_tools.bridge.internals import StructuredValue
 from trajectory_tools.formats.tfrecord import records, sidecar
 from trajectory_tools.schema.specs import Layout
 
 ROWS = stack(episode(10, [1, 2], True) + episode(20, [3, 4, 5], False))
-
-
-def write(path, rows, which=slice(None)):
-    """A shard as TF-Agents writes it, by way of protobuf and TensorFlow's own writer."""
-    layout = Layout.of(rows)
-    with tf.io.TFRecordWriter(f"{path}.spec") as file:
-        file.write(sidecar.encode(layout.spec))
-    with tf.io.TFRecordWriter(str(path)) as file:
-        for values in zip(*(leaf[which] for leaf in layout.flatten(rows))):
-            example = tf.train.Example()
-            for name, value in zip(layout.names, values):
-                feature = example.features.feature[name]
-                if value.dtype in (np.float32, np.int64):
-                    getattr(
-                        feature, f"{'float' if value.dtype == 'f4' else 'int64'}_list"
-                    ).value.extend(value.ravel())
-                else:
-                    feature.bytes_list.value.append(value.tobytes())
-            file.write(example.SerializeToString())
-    return path
 
 
 def transitions(source, view=tt.Transitions(), **options):  # noqa: B008
@@ -84,7 +75,7 @@ def test_the_real_cut_file(real_data):
 def test_real_last_rows_keep_their_reward_and_invent_nothing(tmp_path):
     rows = stack(episode(10, [1, 2, 0], False) + episode(20, [3, 4, 0], False))
     rows.reward[[3, 7]], rows.discount[3] = [8, 9], 0
-    path = write(tmp_path / "a", rows)
+    path = their_shard(tmp_path / "a", rows)
     assert transitions(path, tt.Transitions(2, 0.5)) == [
         (10, 12, 2, 0.5), (11, 13, 2, 0.5), (12, 13, 4, 0), (13, 13, 8, 0),
         (20, 22, 5, 0.5), (21, 23, 4, 0.5), (22, 23, 0, 1),
@@ -98,8 +89,8 @@ def test_real_last_rows_keep_their_reward_and_invent_nothing(tmp_path):
 
 
 def test_shards_are_read_in_natural_order_and_joined(tmp_path):
-    write(tmp_path / "é 2.tfrecord", ROWS, slice(5))
-    write(tmp_path / "é 10.tfrecord", ROWS, slice(5, None))
+    their_shard(tmp_path / "é 2.tfrecord", ROWS, slice(5))
+    their_shard(tmp_path / "é 10.tfrecord", ROWS, slice(5, None))
     expected = every_item(example(), tt.Windows(3))
     for source in (tmp_path, tmp_path / "é *", [tmp_path / f"é {i}.tfrecord" for i in (2, 10)]):
         assert every_item(source, tt.Windows(3)) == expected
@@ -107,7 +98,7 @@ def test_shards_are_read_in_natural_order_and_joined(tmp_path):
 
 
 def test_gzip_needs_no_option(tmp_path):
-    path = write(tmp_path / "a.tfrecord", ROWS)
+    path = their_shard(tmp_path / "a.tfrecord", ROWS)
     path.write_bytes(gzip.compress(path.read_bytes()))
     assert_same(all_rows(path), ROWS)
     assert transitions(path) == transitions(example())
@@ -120,7 +111,7 @@ def test_gzip_needs_no_option(tmp_path):
 def test_transition_records_keep_every_next_observation(order, tmp_path):
     items = whole(example(), tt.Transitions())[0]
     for shard, which in enumerate((order[:3], order[3:])):
-        write(tmp_path / f"{shard}.tfrecord", items, which)
+        their_shard(tmp_path / f"{shard}.tfrecord", items, which)
     assert sorted(transitions(tmp_path)) == transitions(example())
 
 
@@ -133,7 +124,7 @@ def test_episodes_are_found_without_step_types(form, tmp_path):
         rows = {
             name: getattr(rows, name) for name in ("observation", "action", "reward", "discount")
         }
-    path = write(tmp_path / "a", rows)
+    path = their_shard(tmp_path / "a", rows)
     assert transitions(path) == [(10, 11, 1, 1), (11, 11, 2, 0), (20, 20, 3, 0)]
     assert whole(path, tt.Windows(2))[0].step_type.tolist() == [
         [FIRST] * 2,
@@ -145,7 +136,7 @@ def test_episodes_are_found_without_step_types(form, tmp_path):
 def test_a_missing_first_never_joins_episodes(tmp_path):
     rows = stack(episode(10, [1, 2], True) + episode(20, [3, 4, 5], False))
     rows.step_type[3] = MID
-    path = write(tmp_path / "a", rows)
+    path = their_shard(tmp_path / "a", rows)
     assert every_item(path, tt.Windows(3)) == every_item(example(), tt.Windows(3))
     assert [(p.row, p.kind) for p in tt.check(path)] == [(3, "step types")]
 
@@ -155,8 +146,8 @@ def test_faults_name_the_file_and_the_cause(tmp_path):
         tt.load(tmp_path / "nothing*")
     with pytest.raises(FileNotFoundError, match="holds no experience"):
         tt.load(tmp_path)
-    write(tmp_path / "a.tfrecord", ROWS)
-    other = write(tmp_path / "b.tfrecord", ROWS._replace(action=ROWS.observation))
+    their_shard(tmp_path / "a.tfrecord", ROWS)
+    other = their_shard(tmp_path / "b.tfrecord", ROWS._replace(action=ROWS.observation))
     with pytest.raises(ValueError, match=r"b.tfrecord has another spec.*'action'"):
         tt.load(tmp_path)
     shutil.copy(tmp_path / "a.tfrecord.spec", f"{other}.spec")
@@ -181,7 +172,7 @@ def test_a_bad_checksum_is_found_on_every_route(tmp_path):
 
 
 def test_absurd_claims_are_refused(tmp_path):
-    path = write(tmp_path / "a", ROWS)
+    path = their_shard(tmp_path / "a", ROWS)
     good = path.read_bytes()
     path.write_bytes(records._header(1 << 50) + b"data")
     with pytest.raises(ValueError, match="over the limit"):
@@ -243,17 +234,19 @@ def test_fuzzed_specs_give_a_layout_or_a_value_error():
 
 def test_shards_are_never_joined_across_a_gap(tmp_path):
     rows = stack(episode(0, [1] * 11, True))
-    paths = [write(tmp_path / f"{i}.tfrecord", rows, slice(4 * i, 4 * i + 4)) for i in range(3)]
+    paths = [
+        their_shard(tmp_path / f"{i}.tfrecord", rows, slice(4 * i, 4 * i + 4)) for i in range(3)
+    ]
     assert len(transitions(paths)) == 11
     assert [pair[0] for pair in transitions(paths[::2])] == [0, 1, 2, 8, 9, 10]
     paths[0].write_bytes(paths[0].read_bytes()[:-9])
     with pytest.warns(UserWarning, match="damaged"):
         assert all(b == a + 1 for a, b, *_ in transitions(tmp_path, salvage=True))
-    skipped = write(tmp_path / "skipped", ROWS, [0, 1, 4, 5, 6])
+    skipped = their_shard(tmp_path / "skipped", ROWS, [0, 1, 4, 5, 6])
     assert [pair[0] for pair in transitions(skipped)] == [10, 21, 22]
 
 
 def test_a_termination_on_the_filler_row_moves_to_its_action(tmp_path):
     rows = stack(episode(10, [1, 2], False) + episode(20, [3, 4, 5], False))
     rows.action[rows.step_type == LAST], rows.discount[2] = 0, 0
-    assert transitions(write(tmp_path / "a", rows)) == transitions(example())
+    assert transitions(their_shard(tmp_path / "a", rows)) == transitions(example())

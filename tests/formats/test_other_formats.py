@@ -12,11 +12,12 @@ from minari.dataset.minari_storage import MinariStorage
 
 import trajectory_tools as tt
 from tests import twin
+from tests.their_files import their_rlds
 from tests.twin import FIRST, LAST, MID, assert_same
 from trajectory_tools import datasets
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.rows import ACTS
-from trajectory_tools.sources import sources
+from trajectory_tools.sources.source import Part
 
 both = pytest.mark.parametrize("format", ["rlds", "minari"])
 
@@ -27,12 +28,12 @@ def offline(monkeypatch):
 
 
 def contents(source, **options):
-    """All rows, and their marks."""
-    (series,) = sources.series_of(source, **options).values()
+    """All rows, and their row_info."""
+    (series,) = Part.of(tt.Files(source, **options) if options else source).series().values()
     blocks = [block for chain in series.chains(True) for block in chain]
     leaves = [np.concatenate(leaf) for leaf in zip(*(block.leaves for block in blocks))]
     assert series.rows == len(leaves[0])
-    return series.layout.unflatten(leaves), np.concatenate([block.marks for block in blocks])
+    return series.layout.unflatten(leaves), np.concatenate([block.row_info for block in blocks])
 
 
 def buffer_of(*episodes):
@@ -52,9 +53,9 @@ def buffer_of(*episodes):
 )
 def test_real_data(real_data, name, rows, actions, episodes, field, total, problems):
     files = tt.Files(real_data / name)
-    found, marks = contents(tt.load(files))
-    assert (len(marks), np.count_nonzero(marks["flags"] & ACTS)) == (rows, actions)
-    assert np.unique(marks["episode"]).tolist() == list(range(-episodes, 0))
+    found, row_info = contents(tt.load(files))
+    assert (len(row_info), np.count_nonzero(row_info["flags"] & ACTS)) == (rows, actions)
+    assert len(np.unique(row_info["episode"])) == len(tt.episode_table(files)["id"]) == episodes
     assert getattr(found, field).sum(dtype=np.float64) == pytest.approx(total, abs=1e-3)
     assert found.step_type.dtype == np.int32
     assert (found.discount == 0).sum() == (name == "rlds-tfds-bridge")
@@ -104,9 +105,11 @@ def test_tfds_reads_our_export(tmp_path):
     tt.export(buffer_of(rows), tmp_path / "out", format="rlds")
     (episode,) = tfds.builder_from_directory(tmp_path / "out").as_dataset(split="train")
     steps = next(episode["steps"].batch(9).as_numpy_iterator())
-    assert_same(steps["observation"], rows.observation)
+    expected = rows.observation | {"arm/joints": dict(zip("01", rows.observation["arm/joints"]))}
+    del expected["nothing"]
+    assert_same(steps["observation"], expected)
     assert_same(
-        [steps["action"], steps["reward"], steps["say"], steps["deep"]["0"]],
+        [tuple(steps["action"].values()), steps["reward"], steps["say"], steps["deep"]["0"]],
         [rows.action, rows.reward, rows.policy_info["say"], rows.policy_info["deep"][0]],
     )
     flags = [steps[name].tolist() for name in ("is_first", "is_last", "is_terminal")]
@@ -144,15 +147,15 @@ def test_open_cut_and_headless_episodes_give_the_same_items(tmp_path, format):
     assert sorted(streamed) == sorted(twin.every_item(buffer, views[0]))
     assert tt.check(files) == []
     chains = files.series["agent"].chains(False)
-    ids = [[block.marks["episode"][0] for block in chain] for chain in reversed(chains)]
+    ids = [[block.row_info["episode"][0] for block in chain] for chain in reversed(chains)]
     assert len(ids) > 8
-    assert np.concatenate(ids[::-1]).tolist() == [-1 - i for i in range(sum(map(len, ids)))]
+    assert np.concatenate(ids[::-1]).tolist() == tt.episode_table(files)["id"].tolist()
 
 
 def test_minari_and_missing_final_observations(tmp_path):
     parts = [(0, [1, 2], True), (10, [3, 4], False), (20, [5], False)]
     buffer = buffer_of(*(twin.stack(twin.episode(*part)[:-1]) for part in parts))
-    with pytest.warns(UserWarning, match="1 rows are left out.*1 last actions"):
+    with pytest.warns(UserWarning, match="1 last actions.*1 rows are left out"):
         tt.export(buffer, tmp_path / "out", format="minari")
     ended, cut = minari.MinariDataset(tmp_path / "out/data").iterate_episodes()
     assert (ended.observations.tolist(), ended.terminations.tolist()) == ([0, 1, 1], [0, 1])
@@ -166,20 +169,6 @@ def test_agents_get_a_folder_each_and_keep_their_names(tmp_path, format):
     buffers = {"../x": twin.example(), ("red", 1): twin.example()}
     tt.export(buffers, tmp_path / "out", format=format)
     assert {tt.Files(path).agents[0] for path in (tmp_path / "out").iterdir()} == set(buffers)
-
-
-def their_rlds(folder, *episodes, **features):
-    """Written by TFDS alone."""
-    features = {
-        name: np.bool_ if name[:3] == "is_" else np.float32 for name in episodes[0]
-    } | features
-    identity = tfds.core.DatasetIdentity("theirs", tfds.core.Version("1.0.0"), str(folder), "")
-    steps = tfds.features.FeaturesDict({"steps": tfds.features.Dataset(features)})
-    writer = tfds.core.SequentialWriter(tfds.core.DatasetInfo(builder=identity, features=steps), 1)
-    writer.initialize_splits(["test"])
-    writer.add_examples({"test": [{"steps": episode} for episode in episodes]})
-    writer.close_all()
-    return folder
 
 
 ENDED = {"observation": [1, 2, 3], "is_last": [0, 0, 1], "is_terminal": [0, 0, 1]}
@@ -196,9 +185,9 @@ ENDED = {"observation": [1, 2, 3], "is_last": [0, 0, 1], "is_terminal": [0, 0, 1
     ],
 )
 def test_last_steps(tmp_path, steps, last_rows, actions, discounts):
-    rows, marks = contents(their_rlds(tmp_path, ENDED | steps), last_rows=last_rows)
+    rows, row_info = contents(their_rlds(tmp_path, ENDED | steps), last_rows=last_rows)
     assert rows.step_type.tolist() == [FIRST, MID, LAST]
-    assert np.count_nonzero(marks["flags"] & ACTS) == actions
+    assert np.count_nonzero(row_info["flags"] & ACTS) == actions
     assert rows.discount.tolist() == discounts
 
 

@@ -23,13 +23,14 @@ def assert_frequencies(ids, expected):
 )
 def test_items_are_drawn_in_proportion(view):
     buffer, _, _ = twin.filled(0, 90, 4, 60, priorities=tt.Prioritized(alpha=0.5, beta=0.7))
-    buffer.sample(tt.Steps(3) if view.anchor_is_last else tt.Windows(3), 1)  # The same width.
+    is_history = isinstance(view, tt.Windows)
+    buffer.sample(tt.Steps(3) if is_history else tt.Windows(3), 1)  # The same width.
     ids = whole(buffer, view)[1].ids
     priorities = np.arange(len(ids), dtype=float) % 7
     buffer.update_priorities(ids, priorities)
 
     def anchors(ids):
-        return ids.reshape(len(ids), -1)[:, -view.anchor_is_last] % 2**62
+        return ids.reshape(len(ids), -1)[:, -1 if is_history else 0]
 
     chances = dict(zip(anchors(ids), priorities**0.5 / (priorities**0.5).sum()))
     _, info = buffer.sample(view, 100_000)
@@ -96,3 +97,47 @@ def test_beta_can_be_annealed():
     assert buffer.sample(tt.Transitions(), 99)[1].weights.min() == 0.25
     buffer.priorities.beta = 0.5
     assert buffer.sample(tt.Transitions(), 99)[1].weights.min() == 0.5
+
+
+def drawn_anchors(buffer):
+    return set(buffer.sample(tt.Transitions(), 2000)[1].ids.tolist())
+
+
+def long_episode(**options):
+    buffer = tt.ReplayBuffer(priorities=tt.Prioritized(), **options)
+    buffer.add_episode(stack(episode(0, [1] * 40, True)))
+    return buffer
+
+
+@pytest.mark.parametrize("take", [slice(None), slice(None, None, -1), slice(0, 3)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_views_of_one_width_keep_their_anchors_apart(order, take):
+    buffer = long_episode()
+    columns = {tt.Windows(3): -1, tt.Steps(3): 0}
+    drawn = [(buffer.sample(view, 6)[1].ids, column) for view, column in columns.items()]
+    expected = set(range(40))
+    for ids, column in drawn[::order]:
+        assert ids.max() <= 40
+        buffer.update_priorities(ids[take], np.zeros(len(ids[take])))
+        expected -= set(ids[take, column].tolist())
+        assert drawn_anchors(buffer) == expected
+
+
+def test_ids_that_could_be_of_either_view_need_to_be_told_theirs():
+    buffer = long_episode()
+    whole(buffer, tt.Windows(3)), whole(buffer, tt.Steps(3))
+    with pytest.raises(ValueError, match="cannot tell which view.*view="):
+        buffer.update_priorities([[5, 6, 7]], [0.0])
+    buffer.update_priorities([[5, 6, 7]], [0.0], view=tt.Windows(3))
+    assert set(range(40)) - drawn_anchors(buffer) == {7}
+
+
+@pytest.mark.parametrize("updates", [1, 200])
+def test_an_idle_view_catches_up_with_every_update(updates):
+    buffer = long_episode(capacity=50)
+    assert drawn_anchors(buffer) == set(range(40))
+    buffer.update_priorities([3], [0.0])
+    for _ in range(updates):  # Enough to overflow the journal, or not.
+        buffer.sample(tt.Windows(2), 1)
+        buffer.update_priorities(np.arange(10, 40), np.arange(30) < 5)
+    assert drawn_anchors(buffer) == set(range(15)) - {3}

@@ -105,3 +105,15 @@ def test_agents_can_be_chosen(aligned):
     assert list(next(iter(datasets.sample(buffers, tt.Windows(2), 3, **options)))[1]) == ["c"]
     with pytest.raises(ValueError, match="some of the agents"):
         buffers.sample(tt.Windows(2), 3, agents=["d"])
+
+
+@pytest.mark.parametrize("capacity", [17, 1000])  # In the small one, some steps are drawn again.
+def test_joint_weights_are_largest_for_the_rarest_items(capacity):
+    buffers, _ = collected(capacity, priorities=tt.Prioritized(alpha=1, beta=0.5))
+    view = tt.Transitions(history=2)
+    every = whole(buffers, view, aligned=True)[1]["a"]
+    buffers.update_priorities(every.ids, 1 + every.state[:, -1])
+    info = buffers.sample(view, 500, aligned=True)[1]["b"]
+    priorities = 1 + info.state[:, -1]
+    assert len(set(priorities)) > 1
+    np.testing.assert_allclose(info.weights, (priorities.min() / priorities) ** 0.5, rtol=1e-5)

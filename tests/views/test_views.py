@@ -4,8 +4,7 @@ import tensorflow as tf
 
 import trajectory_tools as tt
 from tests import twin
-from tests.twin import FIRST, LAST, MID, episode, every_item, example, stack, unbatch, whole
-from trajectory_tools import datasets
+from tests.twin import episode, every_item, example, stack, unbatch, whole
 
 VIEWS = [
     tt.Windows(1),
@@ -111,42 +110,6 @@ def test_buffer_files_and_stream_give_the_twins_items_once(view, tmp_path):
     shuffled = every_item(tmp_path, view, memory_budget=30_000, batch_size=2, shuffle=True, seed=0)
     assert shuffled != expected
     assert sorted(shuffled) == sorted(expected)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_windows_equal_filtered_sliding_windows(seed):
-    buffer, slow, _ = twin.filled(seed, capacity=500, lanes=1, ticks=80)
-    (rows,) = slow.streams()
-    rows = [rows[0]] * 3 + rows
-    sliding = stack([stack(rows[t : t + 4]) for t in range(80) if rows[t + 3].step_type != LAST])
-    twin.assert_same(datasets.filter_episodes(sliding), whole(buffer, tt.Windows(4))[0])
-
-
-@pytest.mark.parametrize("batched", [False, True])
-@pytest.mark.parametrize("static", [False, True])
-def test_the_filter_moves_every_leaf(batched, static):
-    count = np.arange(6)
-    window = tt.Trajectory(
-        np.array([FIRST, MID, LAST, FIRST, MID, MID], np.int32),
-        np.stack([count, -count], 1),
-        {"a": count, "b": count.astype(str)},
-        {"deep": (count,)},
-        count,
-        count,
-        count,
-    )
-    expected = tf.nest.map_structure(lambda leaf: leaf[[3, 3, 3, 3, 4, 5]], window)
-    dataset = tf.data.Dataset.from_tensor_slices(window).batch(6, drop_remainder=static)
-    dataset = dataset.batch(1) if batched else dataset
-    filtered = dataset.map(datasets.filter_episodes)
-    assert filtered.element_spec == dataset.element_spec
-    (found,) = filtered.unbatch() if batched else filtered
-    twin.assert_same(found, tf.nest.map_structure(tf.constant, expected))
-
-
-def test_the_filter_leaves_one_episode_alone():
-    window = stack(episode(10, [1, 2, 3], True)[1:])
-    twin.assert_same(datasets.filter_episodes(window), window)
 
 
 def test_all_items_are_equally_likely():

@@ -1,18 +1,22 @@
 """`check`: finds what silently ruins training."""
 
+import collections
 import dataclasses
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import numpy as np
 
+from trajectory_tools.formats.format import ReadOptions
+from trajectory_tools.formats.last_rows import LastRows, has_value
 from trajectory_tools.formats.series import Series
-from trajectory_tools.schema.rows import ACTS, BREAK, ENDS, FIRST, JOINT, LAST, MID, STARTS, Block
+from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, STARTS, Block
 from trajectory_tools.schema.specs import Array, Spec
 from trajectory_tools.schema.trajectories import Trajectory
-from trajectory_tools.sources.sources import Source, series_of
+from trajectory_tools.sources.source import Part, Source
+from trajectory_tools.store import step_fields
 
 _ROUNDING = 1e-6
+_NEARLY_ALL = 0.9
 _CAUSES = {
     "step types": "The environment was reset in mid-episode, which views allow for; or rows were "
     "reordered, dropped or mislabelled. An episode runs FIRST, MID, ..., LAST.",
@@ -24,6 +28,15 @@ _CAUSES = {
     "not finite": "The environment or the policy diverged, or the value was never filled in.",
     "out of bounds": "The value was not clipped, or the spec is wrong.",
 }
+_STEP = np.dtype(
+    [
+        ("step_type", np.int64),
+        ("next_step_type", np.int64),
+        ("flags", np.uint8),
+        ("episode", np.int64),
+        ("has_reward", bool),
+    ]
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,45 +62,39 @@ class Problem:
     __repr__ = __str__
 
 
-def check(source: Source, **options: Any) -> list[Problem]:
-    """The problems of a buffer or of files; none if the data is sound. `options` are of `Files`."""
-    return [
-        problem
-        for agent, series in series_of(source, **options).items()
-        if agent is not JOINT
-        for problem in _Inspection(agent).run(series)
-    ]
-
-
-_STEP = np.dtype(
-    [
-        ("kind", np.int64),
-        ("next", np.int64),
-        ("flags", np.uint8),
-        ("episode", np.int64),
-        ("earns", bool),
-    ]
-)
+def check(
+    source: Source,
+    *,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> list[Problem]:
+    """The problems of a buffer or of files; none if the data is sound. Keywords are of `Files`."""
+    found = Part.all_of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    return [problem for agent in found for problem in _Inspection(agent).run(found[agent])]
 
 
 class _Inspection:
+    """Compares what the rows say with what the episode rule has made of them."""
+
     def __init__(self, agent: Hashable) -> None:
         self._agent, self._row = agent, 0
         self._found: dict[tuple[str, str], Problem] = {}
-        self._rows = dict.fromkeys((FIRST, MID, LAST), 0)
-        self._earning = dict.fromkeys((FIRST, MID, LAST), 0)
+        self._rows = collections.Counter[int]()  # By step type.
+        self._rewarded = collections.Counter[int]()
 
     def run(self, series: Series) -> list[Problem]:
-        for chain in series.chains(whole_streams=True, repair=False):
-            before = np.zeros(0, _STEP)
-            for block in (block for block in chain if len(block.marks)):
-                self._values(block)
+        for chain in series.chains(whole_streams=True, as_written=True):
+            row_before = np.zeros(0, _STEP)
+            for block in chain:
+                self._check_values(block)
                 if isinstance(block.layout.spec, Trajectory):
-                    steps = np.concatenate([before, _steps(block)])
-                    self._order(steps, len(before))
-                    before = steps[-1:]
-                self._row += len(block.marks)
-        return sorted(self._verdicts(), key=lambda problem: problem.row)
+                    steps = _steps(block)
+                    self._check_rows(steps)
+                    self._check_order(np.concatenate([row_before, steps]), -len(row_before))
+                    row_before = steps[-1:]
+                self._row += block.size
+        return sorted(self._problems(), key=lambda problem: problem.row)
 
     def _note(self, kind: str, found: str, where: Array, offset: int = 0) -> None:
         if where.any():
@@ -96,11 +103,9 @@ class _Inspection:
             count = problem.count + int(where.sum())
             self._found[kind, found] = dataclasses.replace(problem, count=count)
 
-    def _values(self, block: Block) -> None:
-        acts = (block.marks["flags"] & ACTS != 0) | (block.marks["flags"] & ENDS == 0)
-        for path, name, spec, leaf in zip(
-            block.layout.paths, block.layout.names, block.layout.specs, block.leaves
-        ):
+    def _check_values(self, block: Block) -> None:
+        layout, acts = block.layout, block.row_info["flags"] & ACTS != 0
+        for path, name, spec, leaf in zip(layout.paths, layout.names, layout.specs, block.leaves):
             if spec.dtype.kind not in "fiu" or not spec.size:
                 continue
             part = path[0] if path else None
@@ -108,73 +113,73 @@ class _Inspection:
                 spec = Spec(spec.shape, spec.dtype, 0, 1)
             counts = acts if part in ("action", "policy_info") else np.True_
             # Log-probabilities of masked actions are rightly infinite, and so may be sensors.
-            bad = np.isnan(leaf) if part in ("observation", "policy_info") else ~np.isfinite(leaf)
-            self._note("not finite", f"field {name!r} is NaN or infinite", _rows(bad) & counts)
+            is_bad = (
+                np.isnan(leaf) if part in ("observation", "policy_info") else ~np.isfinite(leaf)
+            )
+            self._note("not finite", f"field {name!r} is NaN or infinite", _rows(is_bad) & counts)
             if spec.minimum is not None:
-                low, high = (
-                    np.asarray(bound, np.float64) for bound in (spec.minimum, spec.maximum)
-                )
-                slack = _ROUNDING * (spec.dtype.kind == "f")
-                with np.errstate(invalid="ignore"):
-                    outside = (leaf < low - slack * abs(low)) | (leaf > high + slack * abs(high))
-                self._note(
-                    "out of bounds", f"field {name!r} is out of bounds", _rows(outside) & counts
-                )
+                is_outside = _rows(_outside(leaf, spec)) & counts
+                self._note("out of bounds", f"field {name!r} is out of bounds", is_outside)
 
-    def _order(self, steps: Array, carried: int) -> None:
-        own = steps[carried:]
-        known = np.isin(own["kind"], (FIRST, MID, LAST)) & np.isin(own["next"], (FIRST, MID, LAST))
-        self._note("step types", "a step type is not FIRST, MID or LAST", ~known)
-        real_end = own["flags"] & (ACTS | ENDS) == ACTS | ENDS
-        self._note("final observation", "an episode has no final observation", real_end)
-        lone = own["flags"] & STARTS != 0
-        late = (own["kind"] == LAST) & ~real_end & ~lone & own["earns"]
-        self._note("late rewards", "a boundary row holds a reward, stored one step late", late)
-        for kind in self._rows:
-            self._rows[kind] += int((own["kind"] == kind).sum())
-            self._earning[kind] += int((own["earns"] & (own["kind"] == kind)).sum())
+    def _check_rows(self, steps: Array) -> None:
+        step_type, flags = steps["step_type"], steps["flags"]
+        legal = (FIRST, MID, LAST)
+        is_legal = np.isin(step_type, legal) & np.isin(steps["next_step_type"], legal)
+        self._note("step types", "a step type is not FIRST, MID or LAST", ~is_legal)
+        is_real_end = flags & (ACTS | ENDS) == ACTS | ENDS
+        self._note("final observation", "an episode has no final observation", is_real_end)
+        is_late = (flags & (ACTS | STARTS) == 0) & steps["has_reward"]
+        self._note("late rewards", "a boundary row holds a reward, stored one step late", is_late)
+        for value in legal:
+            self._rows[value] += int((step_type == value).sum())
+            self._rewarded[value] += int((steps["has_reward"] & (step_type == value)).sum())
 
-        a, b, offset = steps[:-1], steps[1:], 1 - carried
-        over, fresh = a["kind"] == LAST, b["flags"] & STARTS != 0
+    def _check_order(self, steps: Array, offset: int) -> None:
+        """`offset` is the first row's place in its block."""
+        before, after = steps[:-1], steps[1:]
         # A driver knows when it cut an episode. Plain rows can only show it by starting another.
-        numbered = (a["episode"] >= 0) & (a["episode"] != b["episode"])
-        restored = (b["flags"] & BREAK != 0) & (b["kind"] != FIRST)
-        joined = ~numbered & ~restored
-        restarts = joined & (b["kind"] == FIRST) & ~over & (a["flags"] & ENDS == 0)
-        twice = restarts & (a["kind"] == FIRST)
-        self._note(
-            "interleaved", "two FIRST rows in a row, as when streams are interleaved", twice, offset
-        )
-        self._note(
-            "step types", "FIRST follows a row that ends no episode", restarts & ~twice, offset
-        )
-        stray = joined & over & ((b["kind"] == MID) | ((b["kind"] == LAST) & ~fresh))
-        self._note("step types", "the row after a LAST row is not FIRST", stray, offset)
-        wrong = joined & ~over & (b["kind"] != FIRST) & (a["next"] != b["kind"])
-        self._note(
-            "step types", "next_step_type is not the next row's step_type", wrong, offset - 1
-        )
+        counts = (before["episode"] < 0) | (before["episode"] == after["episode"])
+        follows_last, is_first = before["step_type"] == LAST, after["step_type"] == FIRST
+        restarts = counts & is_first & (before["flags"] & ENDS == 0)
+        is_twice = restarts & (before["step_type"] == FIRST)
+        is_lone_last = (after["step_type"] == LAST) & (after["flags"] & STARTS != 0)
+        is_stray = counts & follows_last & ~is_first & ~is_lone_last
+        is_denied = counts & ~follows_last & ~is_first
+        is_denied &= before["next_step_type"] != after["step_type"]
+        for kind, found, where in (
+            ("interleaved", "two FIRST rows in a row, as when streams are interleaved", is_twice),
+            ("step types", "FIRST follows a row that ends no episode", restarts & ~is_twice),
+            ("step types", "the row after a LAST row is not FIRST", is_stray),
+        ):
+            self._note(kind, found, where, offset + 1)
+        found = "next_step_type is not the next row's step_type"
+        self._note("step types", found, is_denied, offset)
 
-    def _verdicts(self) -> Iterator[Problem]:
-        rows, earning = self._rows, self._earning
-        dense = earning[MID] > 0.9 * rows[MID] and earning[LAST] > 0.9 * rows[LAST]
-        shifted = dense and rows[FIRST] > 1 and not earning[FIRST]
+    def _problems(self) -> Iterator[Problem]:
+        rows, rewarded = self._rows, self._rewarded
+        is_dense = all(rewarded[value] > _NEARLY_ALL * rows[value] for value in (MID, LAST))
+        is_shifted = is_dense and rows[FIRST] > 1 and not rewarded[FIRST]
         for problem in self._found.values():
-            if shifted and problem.kind == "final observation":
+            if is_shifted and problem.kind == "final observation":
                 found = "every row has a reward except the FIRST ones: rewards are one step late"
                 problem = dataclasses.replace(problem, kind="late rewards", found=found)
             yield problem
 
 
-def _rows(flags: Array) -> Any:
-    return flags.reshape(len(flags), -1).any(axis=1)
+def _rows(flags: Array) -> Array:
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))
+
+
+def _outside(values: Array, spec: Spec) -> Array:
+    low, high = np.asarray(spec.minimum, np.float64), np.asarray(spec.maximum, np.float64)
+    slack = _ROUNDING if spec.dtype.kind == "f" else 0
+    with np.errstate(invalid="ignore"):
+        return np.asarray((values < low - slack * abs(low)) | (values > high + slack * abs(high)))
 
 
 def _steps(block: Block) -> Array:
-    rows = block.layout.unflatten(block.leaves)
-    steps = np.zeros(len(block.marks), _STEP)
-    steps["kind"], steps["next"] = rows.step_type, rows.next_step_type
-    steps["flags"], steps["episode"] = block.marks["flags"], block.marks["episode"]
-    for i in block.layout.under("reward"):
-        steps["earns"] |= _rows(np.nan_to_num(block.leaves[i]) != 0)
+    steps = np.zeros(block.size, _STEP)
+    steps["step_type"], steps["next_step_type"] = step_fields.step_types(block)
+    steps["flags"], steps["episode"] = block.row_info["flags"], block.row_info["episode"]
+    steps["has_reward"] = has_value(block.layout.unflatten(block.leaves).reward, block.size)
     return steps

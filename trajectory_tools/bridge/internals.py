@@ -87,7 +87,7 @@ class Checkpointed(Trackable, abc.ABC):  # type: ignore[misc]
 
 def register_saver(
     name: str,
-    owner: type[Checkpointed],
+    owner: type,
     save: Callable[..., list[tf.Tensor]],
     restore: Callable[..., None],
 ) -> None:

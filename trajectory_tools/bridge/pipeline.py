@@ -21,7 +21,7 @@ from trajectory_tools.bridge import callbacks
 from trajectory_tools.bridge.callbacks import plain
 from trajectory_tools.bridge.tensors import spec_like
 from trajectory_tools.schema.arguments import whole_number
-from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store.helper import meanwhile
 from trajectory_tools.store.store import Lease, locked
 from trajectory_tools.views.feeds import Feed
@@ -32,25 +32,26 @@ _OVERLAP_BYTES = 128 << 10  # Batches this large are gathered while the ones bef
 _START_SECONDS = 1.0
 
 
-def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endless: bool) -> Any:
-    """Yields `(items, info)`; for feeds by agent, both are dicts. None gives no batch axis."""
-    if batch_size is None:
-        return dataset(feeds, 1, endless).unbatch()
-    whole_number("batch_size", batch_size)
+def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int) -> tf.data.Dataset:
+    """Yields `(items, info)`; for feeds by agent, both are dicts."""
+    batch_size = whole_number("batch_size", batch_size)
     parts = [feeds] if isinstance(feeds, Feed) else list(feeds.values())
-    flat = [optree.tree_flatten(feed.empty) for feed in parts]
+    empties: list[Any] = [feed.empty for feed in parts]
+    flat: list[tuple[list[Array], Any]] = [optree.tree_flatten(empty) for empty in empties]
     leaves = [leaf for part, _ in flat for leaf in part]
-    ragged = any(feed.ragged for feed in parts)
-    prioritized = any(store.settings for feed in parts for store in feed.live)
+    is_endless, is_ragged = parts[0].is_endless, parts[0].is_ragged
+    is_prioritized = any(store.settings for feed in parts for store in feed.live)
     batch_bytes = batch_size * sum(leaf.itemsize * int(np.prod(leaf.shape[1:])) for leaf in leaves)
-    most = 1 if ragged or prioritized else min(max(BLOCK_BYTES // batch_bytes, 1), MOST_BATCHES)
-
+    most = min(max(BLOCK_BYTES // batch_bytes, 1), MOST_BATCHES)
+    if is_ragged or is_prioritized:
+        most = 1
     overlaps = most > 1 and batch_bytes >= _OVERLAP_BYTES
 
-    def spec_of(leaf: Array) -> Any:
-        inner = (None, *leaf.shape[2:]) if ragged and leaf.ndim > 1 else leaf.shape[1:]
-        outer = (None,) * (most > 1) + (batch_size if endless else None,)
-        return spec_like(leaf, outer + inner)
+    def spec_of(leaf: Array) -> tf.TensorSpec:
+        shape = [batch_size if is_endless else None, *leaf.shape[1:]]
+        if is_ragged and leaf.ndim > 1:
+            shape[1] = None
+        return spec_like(leaf, [None, *shape] if most > 1 else shape)
 
     def pack(_: Any, *tensors: Any) -> Any:
         remaining = iter(tensors)
@@ -60,7 +61,7 @@ def dataset(feeds: Feed | Mapping[Hashable, Feed], batch_size: int | None, endle
         return tuple(dict(zip(feeds, halves)) for halves in zip(*batches))
 
     def batches(blocks: Any) -> Any:
-        if not endless:
+        if not is_endless:
             blocks = blocks.take_while(plain(lambda alive, *_: tf.size(alive) > 0))
         if most > 1:
             blocks = blocks.flat_map(_slices).filter(callbacks.first)
@@ -96,6 +97,9 @@ class _Cursor:
         self._overlaps = overlaps and bool(self._stores)
         self._current: _Block | None = None
         self._upcoming: Callable[[], _Block | None] | None = None
+        empties = [feed.empty for feed in feeds]
+        self._has_text = any(leaf.dtype.hasobject for leaf in tf.nest.flatten(empties))
+        self._fitting = 1 if self._has_text else most  # Batches that fit in a block's bytes.
         self._leftovers: collections.deque[list[Array]] = collections.deque()
 
     def next_block(self) -> list[Array]:
@@ -122,14 +126,14 @@ class _Cursor:
     def _next(self) -> _Block:
         """Draws less far ahead while the buffer changes too fast for the batches to be used."""
         before, upcoming, self._upcoming = self._current, self._upcoming, None
-        block, count = upcoming() if upcoming else None, self._most
+        block, count = upcoming() if upcoming else None, self._fitting
         if before is not None:
             size = len(before.alive)
-            count = max(size // 2, 1) if before.void else min(2 * size, self._most)
+            count = max(size // 2, 1) if before.void else min(2 * size, self._fitting)
         if block is None or block.void:
             block = self._draw(count)
         self._current = block
-        if self._overlaps and before is not None and not before.void and count == self._most:
+        if self._overlaps and before is not None and not before.void and count == self._fitting:
             started = threading.Event()
             self._upcoming = meanwhile(self._draw_ahead, started)
             started.wait(_START_SECONDS)
@@ -139,7 +143,12 @@ class _Cursor:
         block = _Block(count)
         for store in self._stores if self._most > 1 else ():
             store.lease(block)
-        block.parts = [optree.tree_leaves(take(count * self._batch_size)) for take in self._takes]
+        batches: list[Any] = [take(count * self._batch_size) for take in self._takes]
+        block.parts = [optree.tree_leaves(batch) for batch in batches]
+        if self._has_text:  # Only now is the size of its strings known.
+            leaves = [leaf for part in block.parts for leaf in part]
+            size = sum(text_bytes(x) if x.dtype.hasobject else x.nbytes for x in leaves)
+            self._fitting = min(max(BLOCK_BYTES * count // (size + 1), 1), self._most)
         return block
 
     def _draw_ahead(self, started: threading.Event) -> _Block | None:
@@ -147,5 +156,5 @@ class _Cursor:
         with locked(self._stores):
             started.set()
             with contextlib.suppress(ValueError):  # If it still fails when needed, it says why.
-                return self._draw(self._most)
+                return self._draw(self._fitting)
         return None

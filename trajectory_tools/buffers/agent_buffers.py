@@ -3,20 +3,22 @@
 import os
 import zlib
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Literal, overload
+
+from numpy.typing import ArrayLike
 
 from trajectory_tools.bridge import in_graph
 from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.buffers.saveable import Saveable
 from trajectory_tools.buffers.saving import Saved
-from trajectory_tools.schema import display
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import JOINT, Block, choose_agents
+from trajectory_tools.store.filters import ALL_EPISODES
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import Store
-from trajectory_tools.views.joint import JointReader
-from trajectory_tools.views.reader import EVERYTHING, Batch
-from trajectory_tools.views.view import View
+from trajectory_tools.views.joint import JointInfo, JointReader
+from trajectory_tools.views.reader import Info
+from trajectory_tools.views.view import AnyView, Items, View
 
 
 class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
@@ -28,7 +30,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
 
     def __init__(
         self,
-        capacity: int = 100_000,
+        capacity: float = 100_000,
         seed: int | None = 0,
         *,
         priorities: Prioritized | None = None,
@@ -50,7 +52,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
             return self._joint
         if agent not in self._buffers:
             seed = None if self.seed is None else self.seed << 32 | zlib.crc32(repr(agent).encode())
-            self._buffers[agent] = ReplayBuffer(
+            buffer = ReplayBuffer(
                 None,
                 self.capacity,
                 seed,
@@ -58,13 +60,18 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
                 directory=self.directory,
                 agent=agent,
             )
+            # The agents' nth episodes share an id, if they are added by hand.
+            buffer.store.first_episode_id = self._joint.store.first_episode_id
+            self._buffers[agent] = buffer
         return self._buffers[agent]
 
     def __contains__(self, agent: object) -> bool:
         return agent in self._buffers and self._buffers[agent].store.ring is not None
 
-    def get(self, agent: Hashable, default: Any = None) -> Any:
-        return dict(self).get(agent, default)
+    def get(  # type: ignore[override]
+        self, agent: Hashable, default: ReplayBuffer | None = None
+    ) -> ReplayBuffer | None:
+        return self._buffers[agent] if agent in self else default
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter([agent for agent in list(self._buffers) if agent in self])
@@ -84,32 +91,56 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         self._declared = True
         return self._buffer(agent).store
 
+    @overload
     def sample(
         self,
-        view: View,
+        view: View[Items],
+        batch_size: int,
+        *,
+        agents: Collection[Hashable] | None = None,
+        aligned: Literal[False] = False,
+    ) -> tuple[dict[Hashable, Items], dict[Hashable, Info]]: ...
+
+    @overload
+    def sample(
+        self,
+        view: View[Items],
+        batch_size: int,
+        *,
+        agents: Collection[Hashable] | None = None,
+        aligned: Literal[True],
+    ) -> tuple[dict[Hashable, Items], dict[Hashable, JointInfo]]: ...
+
+    def sample(
+        self,
+        view: View[Items],
         batch_size: int,
         *,
         agents: Collection[Hashable] | None = None,
         aligned: bool = False,
-    ) -> Batch:
+    ) -> tuple[dict[Hashable, Items], dict[Hashable, Info] | dict[Hashable, JointInfo]]:
         """Draws `(items, info)`, both dicts by agent; if `aligned`, from the same steps for all."""
         known = list(self)
         if not known:
             raise ValueError("the buffers are empty and know no agent yet. Collect first.")
         chosen = choose_agents(known, agents)
         if not aligned:
-            batches = [self[agent].sample(view, batch_size) for agent in chosen]
-            return tuple(dict(zip(chosen, halves)) for halves in zip(*batches))
-        whole_number("batch_size", batch_size)
+            items, infos = {}, {}
+            for agent in chosen:
+                items[agent], infos[agent] = self[agent].sample(view, batch_size)
+            return items, infos
         readers, key = self._joint.store.readers, (view, len(known), *chosen)
         if key not in readers:
             stores = {agent: self[agent].store for agent in known}
-            readers[key] = JointReader(self._joint.store, stores, view, EVERYTHING, chosen)
-        return readers[key].draw(batch_size)
+            readers[key] = JointReader(self._joint.store, stores, view, ALL_EPISODES, chosen)
+        reader: JointReader = readers[key]
+        return reader.draw(whole_number("batch_size", batch_size))
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, view: AnyView | None = None
+    ) -> None:
         """Sets the priorities of joint items. Each agent's own are set on its buffer."""
-        return in_graph.update_priorities(self._joint.store, ids, priorities)
+        in_graph.update_priorities(self._joint.store, ids, priorities, view)
 
     def clear(self) -> None:
         for store in self.stores().values():
@@ -129,6 +160,3 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
 
     def __repr__(self) -> str:
         return f"<AgentBuffers: rows { ({agent: len(buffer) for agent, buffer in self.items()}) }>"
-
-    def _repr_html_(self) -> str:
-        return display.stores_table(self.stores())

@@ -1,27 +1,28 @@
 """`ReplayBuffer`: one agent's experience, behind TF-Agents' interface and ours."""
 
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from trajectory_tools.bridge import in_graph, pipeline
 from trajectory_tools.bridge.tensors import tensor_specs
 from trajectory_tools.buffers.saveable import Saveable
-from trajectory_tools.schema import display
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import FIRST, LAST, LONE_AGENT
-from trajectory_tools.schema.specs import Layout, as_array
+from trajectory_tools.schema.specs import Layout, Nest, SpecNest, as_array
 from trajectory_tools.schema.trajectories import Trajectory
-from trajectory_tools.store.gather import Plan
 from trajectory_tools.store.priorities import Prioritized
-from trajectory_tools.store.store import Store
+from trajectory_tools.store.store import MOST_VIEWS, Store
 from trajectory_tools.views import feeds
-from trajectory_tools.views.reader import Batch, Reader
-from trajectory_tools.views.view import Rollouts, Steps, View
+from trajectory_tools.views.reader import Info, Reader
+from trajectory_tools.views.rollouts import Rollouts
+from trajectory_tools.views.steps import Steps
+from trajectory_tools.views.view import AnyView, Items, View
 
 
 class ReplayBuffer(Saveable):
@@ -38,7 +39,7 @@ class ReplayBuffer(Saveable):
 
     def __init__(
         self,
-        data_spec: Any = None,
+        data_spec: SpecNest | None = None,
         capacity: float = 100_000,
         seed: int | None = 0,
         *,
@@ -48,14 +49,12 @@ class ReplayBuffer(Saveable):
     ) -> None:
         if isinstance(data_spec, int | float):
             raise TypeError(f"the first argument is the spec; did you mean capacity={data_spec}?")
-        whole = isinstance(capacity, float) and capacity.is_integer()  # As in 1e6.
-        whole_number("capacity", int(capacity) if whole else capacity)
-        self.store = Store(int(capacity), seed, priorities, directory, agent)
+        self.store = Store(whole_number("capacity", capacity), seed, priorities, directory, agent)
         if data_spec is not None:
             self.store.declare(Layout(data_spec))
 
     @property
-    def data_spec(self) -> Any:
+    def data_spec(self) -> Trajectory | SpecNest | None:
         """The tensor specs of one row, or None before they are known."""
         return None if self.store.ring is None else tensor_specs(self.store.ring.layout.spec)
 
@@ -74,25 +73,33 @@ class ReplayBuffer(Saveable):
     def __bool__(self) -> bool:
         return True
 
-    def num_frames(self) -> Any:
+    def num_frames(self) -> tf.Tensor:
         """The number of rows as a tensor; `len(buffer)` gives an int."""
-        return in_graph.read(lambda: np.int64(len(self)), np.int64(0), 0)
+        return in_graph.read(lambda: np.int64(len(self)), np.int64(0), free_axes=0)
 
-    def add_batch(self, rows: Any) -> None:
+    def add_batch(self, rows: Trajectory | Nest) -> None:
         """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`."""
         if tf.executing_eagerly():
-            return self.store.add_batch(rows)
-        return in_graph.write(self.store, self.store.add_batch, rows)
+            self.store.add_batch(rows)
+        else:
+            in_graph.write(self.store, self.store.add_batch, rows)
 
-    def add_row(self, row: Any) -> None:
+    def add_row(self, row: Trajectory | Nest) -> None:
         """Adds one row with no leading axis, as `PyDriver` gives for an unbatched environment."""
         self.store.add_batch(map_leaves(lambda leaf: as_array(leaf)[None], row))
 
-    def add_episode(self, rows: Any) -> None:
-        """Adds `[T, ...]`: one whole episode. Works inside `tf.function`."""
+    def add_episode(
+        self, rows: Trajectory | Nest, *, metadata: Mapping[str, Nest] | None = None
+    ) -> None:
+        """Adds `[T, ...]`: one whole episode. Works inside `tf.function`.
+
+        `metadata` has numbers, strings and arrays about the episode, for `tt.episode_table`.
+        """
+        store = self.store
         if tf.executing_eagerly():
-            return self.store.add_episode(rows)
-        return in_graph.write(self.store, self.store.add_episode, rows)
+            store.add_block(store.episode_block(rows, metadata))
+        else:
+            in_graph.write_episode(store, store.add_block, rows, metadata)
 
     def clear(self) -> None:
         """Forgets every row. Open datasets carry on with the rows that come next."""
@@ -101,20 +108,25 @@ class ReplayBuffer(Saveable):
         else:
             tf.numpy_function(self.store.clear, [], [])
 
-    def sample(self, view: View, batch_size: int) -> Batch:
+    def sample(self, view: View[Items], batch_size: int) -> tuple[Items, Info]:
         """Draws `(items, info)` as NumPy arrays."""
         readers = self.store.readers
         reader: Reader | None = readers.get((view, batch_size))
         if reader is None:
             whole_number("batch_size", batch_size)
-            if len(readers) > 64:
+            if len(readers) >= MOST_VIEWS:
                 readers.clear()
             reader = readers[view, batch_size] = Reader(self.store, view)
-        return reader.draw(batch_size)
+        return reader.draw(int(batch_size))
 
-    def update_priorities(self, ids: Any, priorities: Any) -> None:
-        """Sets one priority for each item of `info.ids`. Overwritten items are ignored."""
-        return in_graph.update_priorities(self.store, ids, priorities)
+    def update_priorities(
+        self, ids: ArrayLike, priorities: ArrayLike, *, view: AnyView | None = None
+    ) -> None:
+        """Sets one priority for each item of `info.ids`. Overwritten items are ignored.
+
+        `view` is the one that drew them. It is needed only if an error asks for it.
+        """
+        in_graph.update_priorities(self.store, ids, priorities, view)
 
     def as_dataset(
         self,
@@ -122,48 +134,57 @@ class ReplayBuffer(Saveable):
         num_steps: int | None = None,
         num_parallel_calls: int | None = None,
         single_deterministic_pass: bool = False,
-    ) -> Any:
+    ) -> tf.data.Dataset:
         """TF-Agents' dataset of `(items, info)`, over the `Steps(num_steps)` view.
 
         `num_parallel_calls` is accepted for its sake; batches are drawn in order.
         """
         reader = Reader(self.store, Steps(num_steps))
         if single_deterministic_pass:
-            return pipeline.dataset(feeds.each_once(reader, False, 0), sample_batch_size, False)
-        return pipeline.dataset(feeds.endless(reader, None), sample_batch_size, True)
+            feed = feeds.each_once(reader, shuffle=False, seed=0)
+        else:
+            feed = feeds.endless(reader, seed=None)
+        if sample_batch_size is None:
+            return pipeline.dataset(feed, 1).unbatch()
+        return pipeline.dataset(feed, sample_batch_size)
 
-    def get_next(self, sample_batch_size: int | None = None, num_steps: int | None = None) -> Any:
+    def get_next(
+        self, sample_batch_size: int | None = None, num_steps: int | None = None
+    ) -> tuple[Trajectory, Info]:
         """One batch of `as_dataset`, as tensors."""
         reader = Reader(self.store, Steps(num_steps))
-        size = sample_batch_size or 1
-        batch = in_graph.read(lambda: reader.draw(size), reader.fetch(feeds.NO_IDS, 0), 1)
-        if sample_batch_size is None:
-            return tf.nest.map_structure(lambda leaf: leaf[0], batch)
-        return tf.nest.map_structure(lambda x: tf.ensure_shape(x, (size, *x.shape[1:])), batch)
+        size = 1 if sample_batch_size is None else whole_number("batch_size", sample_batch_size)
 
-    def gather_all(self) -> Any:
+        def shaped(leaf: tf.Tensor) -> tf.Tensor:
+            if sample_batch_size is None:
+                return leaf[0]
+            return tf.ensure_shape(leaf, (size, *leaf.shape[1:]))
+
+        batch = in_graph.read(lambda: reader.draw(size), reader.fetch(feeds.NO_IDS, 0), free_axes=1)
+        items, info = tf.nest.map_structure(shaped, batch)
+        return items, info
+
+    def gather_all(self) -> Trajectory:
         """Every row as tensors `[streams, T, ...]`, oldest first.
 
         Shorter streams are padded in front with boundary rows of reward 0 and discount 0, which
         PPO and REINFORCE give no weight.
         """
-        example = Reader(self.store, Rollouts(1)).fetch(feeds.NO_IDS, 0)[0]
-        return in_graph.read(self._gather_all, example, 2)
+        example, _ = Reader(self.store, Rollouts(1)).fetch(feeds.NO_IDS, 0)
+        rows: Trajectory = in_graph.read(self._gather_all, example, free_axes=2)
+        return rows
 
     def _gather_all(self) -> Any:
         with self.store.lock:
             ring = self.store.known_ring()
             if not len(ring):
                 self.store.refuse("the buffer is empty. Collect first.")
-            ids = ring.in_stream_order(np.arange(ring.oldest, ring.written))
-            lengths = np.unique(ring.books(ids)["lane"], return_counts=True)[1]
-            width = int(lengths.max())
-            real = np.arange(width) >= width - lengths[:, None]
-            grid = np.repeat(~ids[np.cumsum(lengths) - lengths, None], width, axis=1)
-            grid[real] = ids
-            rows = Plan(ring, Rollouts(width).picks(ring.layout, width), len(grid)).run(ring, grid)
+            streams = ring.index.streams()
+            width = max(map(len, streams))
+            grid = np.array([np.append(np.full(width - len(ids), ~ids[0]), ids) for ids in streams])
+            rows, _, mask = Reader(self.store, Rollouts(width)).gather(ring, grid)
         if isinstance(rows, Trajectory):
-            rows.step_type[~real], rows.next_step_type[~real] = LAST, FIRST
+            rows.step_type[~mask], rows.next_step_type[~mask] = LAST, FIRST
         return rows
 
     def stores(self) -> dict[Hashable, Store]:
@@ -176,6 +197,3 @@ class ReplayBuffer(Saveable):
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} of {self.capacity:,} rows>"
-
-    def _repr_html_(self) -> str:
-        return display.stores_table(self.stores())

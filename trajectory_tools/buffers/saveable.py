@@ -17,6 +17,8 @@ from trajectory_tools.bridge import internals
 from trajectory_tools.buffers import saving
 from trajectory_tools.buffers.saving import Saved
 from trajectory_tools.disk import commit, filesystem, paths
+from trajectory_tools.schema import display
+from trajectory_tools.schema.rows import JOINT
 from trajectory_tools.store.store import Store
 
 _NO_ROWS = (
@@ -62,6 +64,17 @@ class Saveable(internals.Checkpointed):
             except ValueError as error:
                 raise saving.damaged(path, error) from error
             self._restore(Saved(path, _zip_errors()(archive.read), claimed))
+
+    def _repr_html_(self) -> str:
+        lines = []
+        for agent, store in self.stores().items():
+            if agent is JOINT:
+                continue
+            lines.append([agent, f"{len(store):,}", f"{store.capacity:,}"])
+            if store.ring is not None:
+                lines[-1].append(display.size(store.ring.nbytes))
+                lines[-1] += [display.part(store.ring.layout, x) for x in ("observation", "action")]
+        return display.table(["agent", "rows", "capacity", "size", "observation", "action"], lines)
 
     def _refuse_other_object(self) -> None:
         raise ValueError(_NO_ROWS)

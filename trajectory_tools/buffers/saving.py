@@ -1,12 +1,13 @@
 """The format of a saved buffer: a sequence of named byte arrays of bounded size.
 
 The first is a JSON header, and the others are each store's arrays in chunks. `saveable.py` puts
-them in a zip file or a checkpoint.
+them in a zip file or a checkpoint. Version 1 had no episode metadata.
 """
 
 import base64
 import contextlib
 import json
+import math
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,15 +15,19 @@ import numpy as np
 
 from trajectory_tools.formats import names
 from trajectory_tools.formats.tfrecord import sidecar
-from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.schema import metadata
+from trajectory_tools.schema.specs import TEXT, Array, Layout
+from trajectory_tools.store.anchor_columns import AnchorColumns
+from trajectory_tools.store.columns import packed_offsets
 from trajectory_tools.store.priorities import Priorities
-from trajectory_tools.store.ring import Ring, field_offsets
+from trajectory_tools.store.ring import HeldMetadata, Ring
 from trajectory_tools.store.store import Store, locked
 
-VERSION = 1
+VERSION = 2
 HEADER = "header.json"
 CHUNK_BYTES = 8 << 20
 _CHUNK_ROWS_OF_TEXT = 4096
+_CHUNK_EPISODES = 64
 
 
 class Saved(NamedTuple):
@@ -50,21 +55,29 @@ class _Contents(NamedTuple):
     ring: Ring | None
     priorities: Priorities | None
     random: np.uint64
-    anchor_is_last: dict[int, bool]
+    anchor_columns: AnchorColumns
     beta: float | None
 
 
 def _arrays(ring: Ring, priorities: Priorities | None) -> Iterator[tuple[str, Array]]:
     """The held rows of each array, as views of bounded size."""
-    arrays = {"data": ring.data, "links": ring.links, "book": ring.book}
-    arrays |= {f"text{i}": texts for i, texts in ring.texts.items()}
+    index = ring.index
+    arrays = {"data": ring.columns.packed, "links": index.links, "book": index.entries}
     if priorities is not None:
         arrays["priorities"] = priorities.values
     for name, array in arrays.items():
         rows = max(CHUNK_BYTES // max(array[0:1].nbytes, 1), 1)
-        rows = _CHUNK_ROWS_OF_TEXT if array.dtype.hasobject else rows
-        for number, span in enumerate(ring.spans(ring.oldest, ring.written, rows)):
+        for number, span in enumerate(index.spans(index.oldest, index.written, rows)):
             yield f"{name}/{number}", array[span]
+
+
+def _text_chunks(ring: Ring) -> Iterator[tuple[int, Array]]:
+    """The number of each chunk of a text field, and the ids of its rows."""
+    start = ring.index.oldest
+    for number, span in enumerate(ring.index.spans(start, ring.index.written, _CHUNK_ROWS_OF_TEXT)):
+        ids = np.arange(start, start + span.stop - span.start)
+        yield number, ids
+        start += len(ids)
 
 
 def chunks(stores: Mapping[Hashable, Store]) -> Generator[tuple[str, bytes], None, None]:
@@ -72,17 +85,28 @@ def chunks(stores: Mapping[Hashable, Store]) -> Generator[tuple[str, bytes], Non
         headers = [_header(agent, store) for agent, store in stores.items()]
         yield HEADER, json.dumps({"version": VERSION, "stores": headers}).encode()
         for number, store in enumerate(stores.values()):
-            for name, chunk in (
-                _arrays(store.ring, store.priorities) if store.ring is not None else ()
-            ):
-                if chunk.dtype.hasobject:
-                    texts = chunk.ravel().tolist()
-                    lengths = np.array([len(text) for text in texts], np.int64)
-                    yield f"{number}/{name}", b"".join([lengths.tobytes(), *texts])
-                else:
-                    yield f"{number}/{name}", chunk.tobytes()
             if store.ring is not None:
-                store.ring.check_after_reading()
+                for name, chunk in _chunks_of(store.ring, store.priorities):
+                    yield f"{number}/{name}", chunk
+
+
+def _chunks_of(ring: Ring, priorities: Priorities | None) -> Iterator[tuple[str, bytes]]:
+    for name, chunk in _arrays(ring, priorities):
+        yield name, chunk.tobytes()
+    ring.check_after_reading()
+    for field, column in ring.columns.unpacked.items():
+        for number, ids in _text_chunks(ring):
+            texts = column.gather(ids).ravel().tolist()
+            lengths = np.array([len(text) for text in texts], np.int64)
+            yield f"text{field}/{number}", b"".join([lengths.tobytes(), *texts])
+    lines = [
+        (episode, held.stop - ring.index.oldest, held.values)
+        for episode, held in ring.metadata.items()
+    ]
+    for start in range(0, len(lines), _CHUNK_EPISODES):
+        some = lines[start : start + _CHUNK_EPISODES]
+        encoded = [(episode, stop, metadata.to_json(values)) for episode, stop, values in some]
+        yield f"metadata/{start // _CHUNK_EPISODES}", json.dumps(encoded).encode()
 
 
 def _header(agent: Hashable, store: Store) -> dict[str, Any]:
@@ -93,11 +117,14 @@ def _header(agent: Hashable, store: Store) -> dict[str, Any]:
         "alpha": None if settings is None else float(settings.alpha),
         "beta": None if settings is None else settings.current_beta(),
         "random": store.random.item(),
-        "anchor_is_last": list(store.anchor_is_last.items()),
+        "anchor_columns": [
+            (width, sorted(columns)) for width, columns in store.anchor_columns.by_width.items()
+        ],
     }
     if store.ring is not None:
         header["spec"] = base64.b64encode(sidecar.encode(store.ring.layout.spec)).decode()
-        header["ring"] = store.ring.state()
+        header["ring"] = store.ring.index.state()
+        header["episodes_with_metadata"] = len(store.ring.metadata)
     if store.priorities is not None:
         store.priorities.catch_up()
         header["highest"] = float(store.priorities.highest)
@@ -128,13 +155,15 @@ def restore(
         ]
         for store in held.values():
             store.clear()
-        for store, own in zip(stores, contents):
-            if own.ring is not None:
-                store.adopt(own.ring, own.priorities)
-            store.random[0], store.anchor_is_last = own.random, own.anchor_is_last
-            if store.settings and own.beta is not None:
+        for store, read in zip(stores, contents):
+            if read.ring is not None:
+                store.adopt(read.ring, read.priorities)
+            store.random[0] = read.random
+            for width, columns in read.anchor_columns.by_width.items():
+                store.anchor_columns.by_width.setdefault(width, set()).update(columns)
+            if store.settings and read.beta is not None:
                 if isinstance(store.settings.beta, int | float):
-                    store.settings.beta = own.beta
+                    store.settings.beta = read.beta
 
 
 def _read_store(store: Store, header: dict[str, Any], saved: Saved, prefix: str) -> _Contents:
@@ -157,8 +186,16 @@ def _read_store(store: Store, header: dict[str, Any], saved: Saved, prefix: str)
         ring, priorities = None, None
         if layout is not None:
             ring, priorities = _read_rows(store, layout, header, saved, prefix)
-        random, anchors = np.uint64(header["random"]), dict(header["anchor_is_last"])
-        return _Contents(ring, priorities, random, anchors, header["beta"])
+        random = np.uint64(header["random"])
+        return _Contents(ring, priorities, random, _anchor_columns(header), header["beta"])
+
+
+def _anchor_columns(header: dict[str, Any]) -> AnchorColumns:
+    if "anchor_is_last" in header:  # Version 1.
+        pairs = [(width, [width - 1 if last else 0]) for width, last in header["anchor_is_last"]]
+    else:
+        pairs = header["anchor_columns"]
+    return AnchorColumns({width: set(columns) for width, columns in pairs})
 
 
 def _read_rows(
@@ -167,29 +204,36 @@ def _read_rows(
     written, oldest = header["ring"]["counters"][:2]
     if (written - oldest) * layout.row_bytes > saved.size:
         raise ValueError(f"it claims {written - oldest:,} rows of {layout.row_bytes:,} bytes")
-    ring = Ring(
-        layout if store.ring is None else store.ring.layout, store.capacity, store.directory
-    )
-    ring.set_state(header["ring"], store.ring)
-    priorities = None if store.settings is None else Priorities(ring, store.settings.alpha)
+    ring = store.new_ring(layout if store.ring is None else store.ring.layout)
+    index = ring.index
+    index.set_state(header["ring"], None if store.ring is None else store.ring.index)
+    ring.release(index.oldest)
+    priorities = None if store.settings is None else Priorities(index, store.settings.alpha)
 
     # The buffer may have the same fields in another order.
     sources = ring.layout.arranged(list(range(len(layout.specs))), layout)
-    offsets = field_offsets(layout)
-    arrays = {f"text{i}": f"text{source}" for i, source in enumerate(sources)}
+    offsets = packed_offsets(layout)
     for name, chunk in _arrays(ring, priorities):
-        array, _, number = name.partition("/")
-        raw = saved.read(f"{prefix}{arrays.get(array, array)}/{number}")
-        if chunk.dtype.hasobject:
-            lengths = np.frombuffer(raw, np.int64, chunk.size)
-            ends = (lengths.nbytes + np.cumsum(lengths)).tolist()
-            chunk.flat[:] = np.array([raw[e - n : e] for e, n in zip(ends, lengths)], object)
-            continue
-        values = np.frombuffer(raw, chunk.dtype).reshape(chunk.shape)
-        if array == "data" and sources != sorted(sources):
+        values = np.frombuffer(saved.read(prefix + name), chunk.dtype).reshape(chunk.shape)
+        if name.startswith("data/") and sources != sorted(sources):
             values = np.hstack([values[:, offsets[i] : offsets[i + 1]] for i in sources])
         chunk[...] = values
-    ring.check_links()
+    index.check_links()
+    for field, column in ring.columns.unpacked.items():
+        for number, ids in _text_chunks(ring):
+            raw = saved.read(f"{prefix}text{sources[field]}/{number}")
+            column.write(int(ids[0]), _texts(raw, (len(ids), *ring.layout.specs[field].shape)))
+    for start in range(0, header.get("episodes_with_metadata", 0), _CHUNK_EPISODES):
+        raw = saved.read(f"{prefix}metadata/{start // _CHUNK_EPISODES}")
+        for episode, stop, text in json.loads(raw):
+            ring.metadata[episode] = HeldMetadata(metadata.from_json(text), index.oldest + stop)
     if priorities is not None:
-        priorities.highest, priorities.seen = header["highest"], ring.written
+        priorities.highest, priorities.rows_seen = header["highest"], index.written
     return ring, priorities
+
+
+def _texts(raw: bytes, shape: tuple[int, ...]) -> Array:
+    lengths = np.frombuffer(raw, np.int64, math.prod(shape))
+    ends = (lengths.nbytes + np.cumsum(lengths)).tolist()
+    texts = [raw[end - length : end] for end, length in zip(ends, lengths.tolist())]
+    return np.array(texts, TEXT).reshape(shape)

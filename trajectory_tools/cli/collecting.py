@@ -18,8 +18,7 @@ from trajectory_tools.cli import console, policies
 from trajectory_tools.cli.config import Run
 from trajectory_tools.cli.settings import Settings
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import occupants
-from trajectory_tools.formats import registry as formats
+from trajectory_tools.formats import occupants, registry
 from trajectory_tools.formats.tfrecord import runs
 from trajectory_tools.schema.display import printable
 from trajectory_tools.schema.rows import Block, label
@@ -38,7 +37,7 @@ class _Folder:
         self.writer: tt.TFRecordWriter | None = None
 
     def add_block(self, agent: Hashable, block: Block) -> None:
-        if len(block.marks):
+        if block.size:
             self.writer = self.writer or self._make()
             self.writer.add_block(agent, block)
 
@@ -107,7 +106,7 @@ def _earlier_runs(out: str, settings: Settings) -> list[Any] | None:
         )
     if found.commit is None:  # The writer asks this too, but only after the policies have loaded.
         occupants.to_replace(
-            found, formats.TFRECORD, False, "replace" if settings.overwrite else "append"
+            found, registry.TFRECORD, False, "replace" if settings.overwrite else "append"
         )
     if settings.overwrite or not found.entries:
         return None

@@ -17,14 +17,21 @@ class _Counted(Series):
         self._series, self._bar = series, bar
         self.layout, self.rows = series.layout, series.rows
 
-    def chains(self, whole_streams: bool, repair: bool = True) -> list[Chain]:
-        return [self._count(chain) for chain in self._series.chains(whole_streams, repair)]
+    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return [self._count(chain) for chain in self._series.chains(whole_streams, as_written)]
+
+    def outline(self) -> list[Chain]:
+        return [self._count(chain) for chain in self._series.outline()]
+
+    @property
+    def text_bytes(self) -> int:
+        return self._series.text_bytes
 
     def _count(self, chain: Chain) -> Chain:
         for block in chain:
             if self._bar.n >= self._bar.total:  # Another pass.
                 self._bar.reset()
-            self._bar.update(len(block.marks))
+            self._bar.update(block.size)
             yield block
 
 

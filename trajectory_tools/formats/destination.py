@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from trajectory_tools.disk import claims, commit, filesystem, paths
 from trajectory_tools.disk.claims import Claim, OtherClaim
 from trajectory_tools.formats import occupants
-from trajectory_tools.formats.occupants import IfExists
+from trajectory_tools.formats.format import Format, IfExists
 from trajectory_tools.formats.tfrecord import manifest, runs
 from trajectory_tools.formats.tfrecord.runs import Run
 
@@ -38,7 +38,7 @@ class Destination:
     def stage(self) -> str:
         return commit.stage_of(self.claim)
 
-    def open(self, format: str, has_parts: bool, if_exists: IfExists, alone: bool) -> Run:
+    def open(self, format: Format, has_parts: bool, if_exists: IfExists, alone: bool) -> Run:
         """Returns what is committed there. A writer that will replace anything is always alone."""
         if filesystem.exists(self.folder) and not filesystem.is_folder(self.folder):
             raise FileExistsError(f"{self.folder} is a file. Name a folder.")
@@ -113,17 +113,19 @@ class Destination:
     @contextlib.contextmanager
     def proposing(self, subject: str, value: int) -> Iterator[bool]:
         """Yields whether all live writers agree on a subject. An error withdraws our value."""
-        own = f"{subject}={value}"
+        proposal = f"{subject}={value}"
 
         def differs(other: OtherClaim) -> bool:
-            return any(mark.startswith(f"{subject}=") and mark != own for mark in other.marks())
+            return any(
+                mark.startswith(f"{subject}=") and mark != proposal for mark in other.marks()
+            )
 
         try:
-            self.claim.mark(own)
+            self.claim.mark(proposal)
             yield self._live_writer(differs) is None
         except BaseException:
             with contextlib.suppress(OSError):
-                self.claim.unmark(own)
+                self.claim.unmark(proposal)
             raise
 
     def begin_shards(self) -> None:

@@ -1,46 +1,59 @@
-"""Exports to the formats that hold whole episodes: RLDS and Minari."""
+"""Exports to the formats that hold whole episodes, and the notes that bring them back unchanged."""
 
 import base64
 import dataclasses
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import names
-from trajectory_tools.formats import registry as formats
-from trajectory_tools.formats.destination import Destination
-from trajectory_tools.formats.episodes import NOTES_VERSION, STEP_TYPE, Episode, stops
-from trajectory_tools.formats.series import Chain, Series
+from trajectory_tools.formats.destination import Destination, reported
+from trajectory_tools.formats.episodic import Episode, Streams
+from trajectory_tools.formats.format import OURS, Format, WriteRequest
+from trajectory_tools.formats.series import Series
 from trajectory_tools.formats.tfrecord import sidecar
 from trajectory_tools.schema.nests import Path, path_name
-from trajectory_tools.schema.rows import ACTS, BREAK, ENDS, FIRST, LAST, STARTS, Block, label
+from trajectory_tools.schema.rows import ACTS, BREAK, ENDS, JOINT, STARTS, label
 from trajectory_tools.schema.specs import Layout
 from trajectory_tools.schema.trajectories import Trajectory
+from trajectory_tools.store import step_fields
+from trajectory_tools.store.episodes import each_episode
 
+NOTES_VERSION = 2
 _GROUPS, _GROUP_BYTES = 16, 64 << 20
 
 
-def write(series: Mapping[Hashable, Series], destination: Destination, format: str) -> None:
+def write(request: WriteRequest, format: Format, write_one: Callable[["Export"], None]) -> None:
     """A lone agent gets the folder itself, and several a subfolder each."""
-    has_parts = len(series) > 1
-    for agent, own in series.items():
-        if not own.rows:
-            warnings.warn(f"{label(agent)}it has no rows, so it gets no dataset", stacklevel=4)
-            continue
-        name, staged = paths.name(destination.folder), destination.stage
-        if has_parts:
-            name = names.folder(agent)
-            staged = paths.join(staged, name)
-            filesystem.make_folders(staged)
-        formats.module(format).write(Export(agent, own, staged, name, has_parts))
-    destination.publish(filesystem.files_below(destination.stage))
+    folder = paths.resolve_local(request.folder, f"an export to {format.name}")
+    destination, has_parts = Destination(folder), request.agent_count > 1
+    try:
+        with reported(folder):
+            destination.open(format, has_parts, request.if_exists, alone=True)
+            for agent, series in request.series().items():
+                if agent is JOINT:
+                    continue
+                if not series.rows:
+                    message = f"{label(agent)}it has no rows, so it gets no dataset"
+                    warnings.warn(message, stacklevel=4)
+                    continue
+                name, staged = paths.name(folder), destination.stage
+                if has_parts:
+                    name = names.folder(agent)
+                    staged = paths.join(staged, name)
+                    filesystem.make_folders(staged)
+                write_one(Export(agent, series, staged, name, has_parts))
+            destination.publish(filesystem.files_below(destination.stage))
+        destination.close()  # If Ctrl-C comes within this, the next one still frees the folder.
+    finally:
+        destination.close()
 
 
 class Export:
-    """One agent's rows on their way out, and the notes that will bring them back unchanged."""
+    """One agent's rows on their way out."""
 
     def __init__(
         self, agent: Hashable, series: Series, directory: str, name: str, is_part: bool
@@ -48,21 +61,19 @@ class Export:
         """It is written in `directory`, and its folder will have this `name`."""
         self.agent, self.series, self.directory = agent, series, directory
         self.name, self._is_part = name, is_part
-        spec = series.layout.spec
-        if not isinstance(spec, Trajectory):
+        spec: Any = series.layout.spec
+        if not isinstance(series.layout.spec, Trajectory):
             raise ValueError(
                 f"{label(agent)}only Trajectory rows have episodes, found the fields "
                 f'{series.layout.names}. Export them with format="tfrecord".'
             )
-        kinds = {
-            name: dataclasses.replace(getattr(spec, name), dtype=STEP_TYPE.dtype)
-            for name in ("step_type", "next_step_type")
+        step_types = {
+            name: dataclasses.replace(getattr(spec, name), dtype=np.dtype(np.int32))
+            for name in step_fields.NAMES
         }
-        self.layout = Layout(spec._replace(**kinds))
-        self._kind, self._next_kind = map(self.layout.names.index, kinds)
+        self.layout = Layout(spec._replace(**step_types))
         sidecar.contents(self.layout)  # Refuses keys that are not strings, or that collide.
         self.groups: list[list[int]] = []  # For each stream, the episodes in each of its groups.
-        self.rows = 0
 
     def refuse(self, path: Path, reason: str) -> ValueError:
         return ValueError(f"{label(self.agent)}field {path_name(path)!r}: {reason}")
@@ -71,55 +82,33 @@ class Export:
         self, fits: Callable[[Episode], bool] = lambda _: True
     ) -> Iterator[tuple[Episode, bool]]:
         """Each episode that fits the format, and whether it opens a group."""
-        most = min(self.series.rows // _GROUPS, _GROUP_BYTES // self.layout.row_bytes)
+        most_rows = min(self.series.rows // _GROUPS, _GROUP_BYTES // self.layout.row_bytes)
         for chain in self.series.chains(whole_streams=True):
-            follows, held = False, 0
-            for episode, broken in self._split(chain):
+            follows, rows_in_group = False, 0
+            for block in each_episode(chain):
+                leaves = [
+                    leaf.astype(spec.dtype, copy=False)
+                    for leaf, spec in zip(block.leaves, self.layout.specs)
+                ]
+                flags = block.row_info["flags"]
+                metadata = block.metadata.get(int(block.row_info["episode"][0]), {})
+                episode = Episode(leaves, flags & (ACTS | STARTS | ENDS), metadata)
                 if not fits(episode):
                     follows = False
                     continue
-                if broken or not follows:
+                if flags[0] & BREAK or not follows:
                     self.groups.append([])
-                if opens := not self.groups[-1] or held > most:
+                opens_group = not self.groups[-1] or rows_in_group > most_rows
+                if opens_group:
                     self.groups[-1].append(0)
-                    held = 0
+                    rows_in_group = 0
                 self.groups[-1][-1] += 1
-                held += len(episode.flags)
-                self.rows += len(episode.flags)
-                follows = bool(episode.flags[-1] & ENDS)
-                yield episode, opens
-
-    def _split(self, chain: Chain) -> Iterator[tuple[Episode, bool]]:
-        """Cuts where the store would. Also says whether a gap comes before the episode."""
-        parts: list[Block] = []
-        for block in (block for block in chain if len(block.marks)):
-            marks, kinds = block.marks.copy(), block.leaves[self._kind]
-            marks["flags"] |= np.where(kinds == LAST, ENDS, ACTS).astype(np.uint8)
-            marks["flags"][kinds == FIRST] |= STARTS
-            block = block._replace(marks=marks)
-            before = np.concatenate([parts[-1].marks[-1:] if parts else marks[:1], marks[:-1]])
-            opens = (marks["flags"] & (STARTS | BREAK) != 0) | (before["flags"] & ENDS != 0)
-            opens |= marks["episode"] != before["episode"]
-            edges = [0, *(np.flatnonzero(opens[1:]) + 1).tolist(), len(marks)]
-            for start, stop in zip(edges, edges[1:]):
-                if parts and opens[start]:
-                    yield self._join(parts, marks["flags"][start] & (STARTS | BREAK) == STARTS)
-                    parts = []
-                parts.append(block.take(slice(start, stop)))
-        if parts:
-            yield self._join(parts, False)
-
-    def _join(self, parts: list[Block], followed: bool) -> tuple[Episode, bool]:
-        leaves = [np.concatenate(leaf) for leaf in zip(*(part.leaves for part in parts))]
-        for i in (self._kind, self._next_kind):
-            leaves[i] = leaves[i].astype(np.int32)
-        flags = np.concatenate([part.marks["flags"] for part in parts])
-        if followed and (leaves[self._next_kind][-1] == LAST or stops(self.layout, leaves)[-1]):
-            flags[-1] |= ENDS  # It was over, and its boundary row was left out.
-        return Episode(leaves, flags & (ACTS | STARTS | ENDS)), bool(flags[0] & BREAK)
+                rows_in_group += block.size
+                follows = True
+                yield episode, opens_group
 
     def notes(self) -> dict[str, Any]:
-        if not self.rows:
+        if not self.groups:
             raise ValueError(f"{label(self.agent)}there is no episode to export. Collect more.")
         return {
             "version": NOTES_VERSION,
@@ -128,3 +117,57 @@ class Export:
             "groups": self.groups,
             "spec": base64.b64encode(sidecar.encode(self.layout.spec)).decode(),
         }
+
+
+class Notes(NamedTuple):
+    """What an export of ours recorded. The dataset may have been edited since."""
+
+    agent: Hashable
+    layout: Layout
+    streams: Streams | None  # None if episodes have been added or removed.
+
+
+def read_notes(metadata: Mapping[str, Any], episodes: int, file: str) -> Notes | None:
+    """What `Export.notes` recorded, if we wrote this dataset."""
+    if OURS not in metadata:
+        return None
+    try:
+        notes = metadata[OURS]
+        if notes["version"] > NOTES_VERSION:
+            raise ValueError("a newer release wrote them, so upgrade trajectory-tools")
+        streams: Streams = []
+        start = 0
+        for counts in notes["groups"]:
+            streams.append([])
+            for count in counts:
+                if count < 1:
+                    raise ValueError(f"they describe a group of {count} episodes")
+                streams[-1].append(range(start, start + count))
+                start += count
+        layout = sidecar.decode(base64.b64decode(notes["spec"]))
+        return Notes(
+            names.from_json(notes["agent"]), layout, streams if start == episodes else None
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{file}: the notes under {OURS!r} are unusable: {error}. Without that entry the "
+            "dataset is read as any other program's."
+        ) from None
+
+
+def places(layout: Layout, reserved: set[str]) -> dict[int, Path]:
+    """Where each leaf that holds values is stored among the fields of a step.
+
+    The entries of a `policy_info` dict become fields themselves, unless their names are taken.
+    """
+    info = layout.spec.policy_info
+    is_spread = isinstance(info, dict) and not info.keys() & {OURS, *reserved}
+    found = {}
+    for field, path in enumerate(layout.paths):
+        if path[0] in step_fields.NAMES:
+            path = (OURS, *path)
+        elif path[0] == "policy_info" and is_spread:
+            path = path[1:]
+        if layout.specs[field].size:
+            found[field] = tuple(map(str, path))
+    return found

@@ -1,41 +1,40 @@
 """What a folder holds already, and whether a write may go there."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import registry as formats
+from trajectory_tools.formats import registry
+from trajectory_tools.formats.format import Format, IfExists
 from trajectory_tools.formats.search import Found, Search
 from trajectory_tools.formats.tfrecord.runs import NO_WRITING, Run
-
-IfExists = Literal["refuse", "append", "replace"]
 
 
 class Dataset(NamedTuple):
     """The dataset that is a folder's own, as opposed to those that merely lie below it."""
 
-    format: str
+    format: Format
     files: list[str]
     has_parts: bool  # It is a subfolder for each agent.
 
 
-def to_replace(run: Run, format: str, has_parts: bool, if_exists: IfExists) -> list[str]:
+def to_replace(run: Run, format: Format, has_parts: bool, if_exists: IfExists) -> list[str]:
     """The files that a new dataset replaces. Raises if it would hide or destroy anything else."""
     run.refuse_damage(NO_WRITING)
     folder, old = run.folder, _own_dataset(run)
-    if paths.name(folder) == "data" and formats.format_of(paths.parent(folder)) == formats.MINARI:
+    if paths.name(folder) == "data" and registry.format_of(paths.parent(folder)) == registry.MINARI:
         raise FileExistsError(f"{folder} is part of a Minari dataset. Choose a new folder.")
     is_same_kind = old and old.format == format and not old.has_parts and not has_parts
     if if_exists == "append" and is_same_kind:
         return []
     # A search ends at a dataset, so one of the same kind hides nothing that was found before.
     found = Search().below(folder) if is_same_kind else _everything_in(folder)
-    own = {paths.join(folder, name) for name in (old.files if old else ())}
+    old_files = {paths.join(folder, name) for name in (old.files if old else ())}
     for other in found:
         is_stranger = run.is_stranger(other.path.removeprefix(f"{folder}/"))
         if is_same_kind and is_stranger:
             continue
-        if not own.issuperset(_files_of(other)):
+        if not old_files.issuperset(other.format.files_of(other.path)):
             raise FileExistsError(
                 f"{folder} holds other experience, such as {other.path}, which a dataset written "
                 "there would hide. Choose a new folder."
@@ -45,8 +44,8 @@ def to_replace(run: Run, format: str, has_parts: bool, if_exists: IfExists) -> l
     if if_exists != "replace":
         appending = ", or append with a TFRecordWriter" if is_same_kind and run.entries else ""
         raise FileExistsError(
-            f"{folder} already holds experience, as {old.format}. Choose a new folder, or pass "
-            f"overwrite=True to replace that dataset{appending}."
+            f"{folder} already holds experience, as {old.format.name}. Choose a new folder, or "
+            f"pass overwrite=True to replace that dataset{appending}."
         )
     for name in run.agent_folders:
         home = paths.parent(paths.canonical(paths.join(folder, name)))
@@ -60,29 +59,27 @@ def to_replace(run: Run, format: str, has_parts: bool, if_exists: IfExists) -> l
 
 def _own_dataset(run: Run) -> Dataset | None:
     if run.entries:
-        return Dataset(formats.TFRECORD, run.files(), has_parts=False)
-    if format := formats.format_of(run.folder):
-        return Dataset(format, formats.files_of(run.folder, format), has_parts=False)
-    parts: dict[str, list[str]] = {}  # By format.
+        return Dataset(registry.TFRECORD, run.files(), has_parts=False)
+    if format := registry.format_of(run.folder):
+        return Dataset(format, _relative(run.folder, format.files_of(run.folder)), has_parts=False)
+    parts: dict[Format, list[str]] = {}
     for name in filesystem.names(run.folder):
         part = paths.join(run.folder, name)
-        if _may_list(part) and (format := formats.format_of(part)):
-            if formats.is_agents_part(part, format):
-                files = [f"{name}/{file}" for file in formats.files_of(part, format)]
+        if _may_list(part) and (format := registry.format_of(part)):
+            if format.is_agents_part(part):
+                files = _relative(run.folder, format.files_of(part))
                 parts.setdefault(format, []).extend(files)
     return next((Dataset(format, files, has_parts=True) for format, files in parts.items()), None)
 
 
+def _relative(folder: str, files: list[str]) -> list[str]:
+    return [file.removeprefix(paths.join(folder, "")) for file in files]
+
+
 def _everything_in(folder: str) -> Iterator[Found]:
-    if format := formats.format_of(folder):
+    if format := registry.format_of(folder):
         yield Found(folder, format)
     yield from _WritersSearch().children(folder)
-
-
-def _files_of(found: Found) -> list[str]:
-    if found.format == formats.TFRECORD:
-        return [found.path]
-    return [paths.join(found.path, name) for name in formats.files_of(*found)]
 
 
 def _may_list(folder: str) -> bool:
@@ -99,6 +96,6 @@ class _WritersSearch(Search):
         if not _may_list(folder):
             return
         if self.run(folder).manifests:
-            yield Found(folder, formats.TFRECORD)
+            yield Found(folder, registry.TFRECORD)
         else:
             yield from super().below(folder)

@@ -6,14 +6,15 @@ from typing import NamedTuple
 import natsort
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import registry as formats
+from trajectory_tools.formats import registry
+from trajectory_tools.formats.format import Format
 from trajectory_tools.formats.tfrecord import runs, sidecar
 from trajectory_tools.formats.tfrecord.runs import Run
 
 
 class Found(NamedTuple):
     path: str  # Of one shard for TFRecord, and of a dataset's folder for other formats.
-    format: str
+    format: Format
 
 
 class Search:
@@ -60,7 +61,7 @@ class Search:
             yield from self.below(paths.join(folder, run.commit.stage))
         elif above and above.commit and any(n.startswith(prefix) for n in above.commit.placed):
             yield from self.below(paths.join(above.folder, above.commit.stage, paths.name(folder)))
-        elif format := formats.format_of(folder):
+        elif format := registry.format_of(folder):
             yield Found(folder, format)
         elif above and paths.name(folder) in above.agent_folders:
             yield from self._shards(above, prefix)  # One agent's folder.
@@ -76,7 +77,7 @@ class Search:
         ]
         inside = [name for name in [*run.entries, *unlisted] if name.startswith(prefix)]
         for name in natsort.natsorted(inside):
-            yield Found(paths.join(run.folder, name), formats.TFRECORD)
+            yield Found(paths.join(run.folder, name), registry.TFRECORD)
 
     def strangers(self, shards: list[str]) -> set[str]:
         """Those that lie in a run that is also being read, whose manifests do not list them."""
@@ -108,4 +109,4 @@ class Search:
                 continue
             elif ".tfrecord" in name or name + sidecar.SUFFIX in listing:
                 if not self.is_leftover(path):
-                    yield Found(path, formats.TFRECORD)
+                    yield Found(path, registry.TFRECORD)

@@ -1,20 +1,28 @@
-"""One agent's rows on disk, whatever the format."""
+"""One agent's rows, in a buffer or in any format."""
 
 import abc
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import optree
 import tensorflow as tf
 
 from trajectory_tools.bridge import callbacks
-from trajectory_tools.bridge.tensors import tensor_specs
-from trajectory_tools.schema.rows import Block
-from trajectory_tools.schema.specs import Layout
+from trajectory_tools.bridge.tensors import dtype_of
+from trajectory_tools.schema.rows import BREAK, FIRST, LAST, MID, Block
+from trajectory_tools.schema.specs import Array, Layout, text_bytes
+from trajectory_tools.store import step_fields
+from trajectory_tools.store.episodes import EpisodeTable
 
 Chain = Iterator[Block]
-"""Consecutive rows of one stream, in lane 0. Nothing is read before it is iterated."""
+"""Consecutive rows of one stream, in lane 0, as the episode rule has settled them.
+
+No block is empty, and nothing is read before it is iterated.
+"""
+
+OUTLINE = ("step_type", "next_step_type", "reward", "discount")
 
 
 class Series(abc.ABC):
@@ -22,27 +30,81 @@ class Series(abc.ABC):
     rows: int  # At most this many.
 
     @abc.abstractmethod
-    def chains(self, whole_streams: bool, repair: bool = True) -> list[Chain]:
+    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
         """All rows, as chains that can be read in any order.
 
-        No episode spans two chains and, with `whole_streams`, no stream does. Without `repair`,
-        step types stay as they were written.
+        No episode spans two chains and, with `whole_streams`, no stream does. `as_written` leaves
+        faults in place, for `check` to find.
         """
 
-    def dataset(self, check: Callable[[], None]) -> Any:
+    def outline(self) -> list[Chain]:
+        """Whole streams that need have only the parts in `OUTLINE`."""
+        return self.chains(whole_streams=True)
+
+    def episodes(self) -> EpisodeTable:
+        return EpisodeTable.of(self.outline())
+
+    def most_text_bytes(self) -> int:
+        """At least what its strings take in memory."""
+        return self.text_bytes
+
+    @functools.cached_property
+    def text_bytes(self) -> int:
+        """What its strings take in memory. If it has any, this makes a pass over it."""
+        fields = self.layout.text_fields
+        blocks = itertools.chain(*self.chains(whole_streams=True)) if fields else ()
+        return sum(text_bytes(block.leaves[field]) for block in blocks for field in fields)
+
+    def dataset(self, check: Callable[[], None]) -> tf.data.Dataset:
         """All rows in order, as blocks `[rows, ...]`. `check` runs before they are read."""
+        specs = self.layout.specs
 
         def start() -> callbacks.Advance:
             check()
-            blocks = ([np.array(True), *b.leaves] for chain in self.chains(True) for b in chain)
-            end = [np.array(False), *(np.empty((0, *s.shape), s.dtype) for s in self.layout.specs)]
-            return lambda: next(blocks, end)
+            blocks = _with_seams(itertools.chain(*self.chains(whole_streams=True)))
+            elements = ([np.array(True), *block.leaves] for block in blocks)
+            end = [np.array(False), *(spec.zeros((0,)) for spec in specs)]
+            return lambda: next(elements, end)
 
-        specs = optree.tree_leaves(tensor_specs(self.layout.spec))
-        signature = [tf.TensorSpec([None, *spec.shape], spec.dtype) for spec in specs]
+        signature = [tf.TensorSpec([None, *spec.shape], dtype_of(spec)) for spec in specs]
         pack = callbacks.plain(lambda _, *leaves: self.layout.unflatten(leaves))
         return callbacks.dataset(
             start,
             [tf.TensorSpec([], tf.bool), *signature],
             lambda blocks: blocks.take_while(callbacks.first).map(pack),
         )
+
+
+def with_next_rows(blocks: Iterable[Block]) -> Iterator[tuple[Block, Array, Array]]:
+    """Each block, with the step type and flags of the row after each row. FIRST follows the end."""
+    for block, following in itertools.pairwise(itertools.chain(blocks, [None])):
+        assert block is not None
+        step_type, flags = FIRST, BREAK
+        if following is not None:
+            step_type = step_fields.step_types(following.take(slice(1)))[0, 0]
+            flags = following.row_info["flags"][0]
+        yield (
+            block,
+            np.append(step_fields.step_types(block)[0, 1:], step_type),
+            np.append(block.row_info["flags"][1:], flags),
+        )
+
+
+def seam(step_type: Any, next_step_type: Any, found: Any, where: Callable[..., Any]) -> Any:
+    """The next step type of a row that is followed by a row of type `found` from elsewhere.
+
+    It contradicts that row, so that neither `filter_episodes` nor a buffer joins the two.
+    `where` is NumPy's or TensorFlow's.
+    """
+    zero = next_step_type * 0
+    before_mid = where((found == MID) & (step_type != LAST), zero + LAST, next_step_type)
+    return where(found == LAST, zero + FIRST, before_mid)
+
+
+def _with_seams(blocks: Iterable[Block]) -> Iterator[Block]:
+    for block, found, flags in with_next_rows(blocks):
+        if fields := step_fields.step_type_fields(block.layout):
+            step_type, next_step_type = (block.leaves[field] for field in fields)
+            found = np.where(flags & BREAK, found, FIRST)
+            block.leaves[fields[1]] = seam(step_type, next_step_type, found, np.where)
+        yield block

@@ -1,14 +1,9 @@
-"""Tables for notebooks."""
+"""Words and tables for people to read."""
 
 import html
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
 
-from trajectory_tools.schema.rows import JOINT
 from trajectory_tools.schema.specs import Layout
-
-if TYPE_CHECKING:
-    from trajectory_tools.store.store import Store
 
 _MOST_LINES = 20
 
@@ -32,6 +27,10 @@ def printable(name: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(name))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:
@@ -44,16 +43,6 @@ def part(layout: Layout, name: str) -> str:
     """The specs below one field of a row, in a few words."""
     leaves = layout.under(name)
     texts = [f"{layout.names[i][len(name) + 1 :]} {layout.specs[i]}".strip() for i in leaves[:4]]
-    return ", ".join(texts + [f"and {len(leaves) - 4} more"] * (len(leaves) > 4))
-
-
-def stores_table(stores: Mapping[Hashable, "Store"]) -> str:
-    lines = []
-    for agent, store in stores.items():
-        line = [agent, f"{len(store):,}", f"{store.capacity:,}"]
-        if store.ring is not None:
-            layout = store.ring.layout
-            line += [size(len(store) * layout.row_bytes)]
-            line += [part(layout, "observation"), part(layout, "action")]
-        lines += [line] * (agent is not JOINT)
-    return table(["agent", "rows", "capacity", "size", "observation", "action"], lines)
+    if len(leaves) > len(texts):
+        texts.append(f"and {len(leaves) - len(texts)} more")
+    return ", ".join(texts)

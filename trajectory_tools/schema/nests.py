@@ -72,7 +72,7 @@ def leaves_like(template: Any, nest: Any, path: Path = ()) -> Iterator[Any]:
 
 def value_at(nest: Any, path: Path) -> Any:
     for key in path:
-        nest = (children(nest) or {})[key]
+        nest = getattr(nest, key) if hasattr(nest, "_fields") else nest[key]
     return nest
 
 

@@ -1,26 +1,32 @@
 """Rows on their way between drivers, stores and files, with what a `Trajectory` does not say."""
 
 import enum
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.specs import Array, Layout
 
 FIRST, MID, LAST = 0, 1, 2
 
-# Flags that a writer may set. Files hold these values, so they never change. The store also
-# derives the first three from step types; they matter where those do not tell the whole story.
+# A row's flags. Files and saves hold these values, so they never change. A writer sets those that
+# it knows, and the episode rule adds the rest.
 ACTS = 1  # The row holds a real action.
 STARTS = 2  # It is the first of its episode.
 ENDS = 4  # It is the last of its episode.
 BREAK = 8  # It does not follow the row before it in its lane.
-UNNUMBERED = 16  # `episode` and `step` are unknown, and the store counts them itself.
+UNNUMBERED = 16  # `episode` and `step` are unknown, and the rule is to count them.
+TERMINAL = 32  # Its discount is zero; on a boundary row, that of the row before.
+HEADLESS = 64  # In a row index: the start of the row's episode never reached it.
+HAS_METADATA = 128  # In a TFRecord shard: the record also holds its episode's metadata.
 
-MARK = np.dtype(
+WRITERS_FLAGS = ACTS | STARTS | ENDS | BREAK
+
+ROW_INFO = np.dtype(
     [
-        ("episode", np.int64),  # Shared by the agents of one environment; negative if unnumbered.
+        ("episode", np.int64),  # Its id, which the agents of one environment share.
         ("step", np.int32),  # The environment's step within that episode.
         ("lane", np.int32),  # Which of the writer's streams the row extends.
         ("peers", np.uint16),  # In the joint stream: how many agents have a row for this step.
@@ -47,12 +53,32 @@ class Block(NamedTuple):
 
     layout: Layout
     leaves: list[Array]
-    marks: Array
-    writer: str  # Two writers never share a stream.
-    lanes: int  # How many streams the writer has.
+    row_info: Array
+    writer: str = ""  # Two writers never share a stream.
+    lanes: int = 1  # How many streams the writer has.
+    metadata: Mapping[int, Metadata] = {}
+    """Of the episodes that have some, by id. The id of an unnumbered one is 0."""
+
+    @property
+    def size(self) -> int:
+        return len(self.row_info)
 
     def take(self, index: Array | slice) -> "Block":
-        return self._replace(leaves=[leaf[index] for leaf in self.leaves], marks=self.marks[index])
+        row_info, metadata = self.row_info[index], self.metadata
+        if metadata:
+            episodes = np.unique(row_info["episode"]).tolist()
+            metadata = {episode: metadata[episode] for episode in episodes if episode in metadata}
+        leaves = [leaf[index] for leaf in self.leaves]
+        return self._replace(leaves=leaves, row_info=row_info, metadata=metadata)
+
+
+def concatenate(blocks: list[Block]) -> Block:
+    """The rows of blocks that have one layout, and numbered episodes."""
+    return blocks[0]._replace(
+        leaves=[np.concatenate(parts) for parts in zip(*(block.leaves for block in blocks))],
+        row_info=np.concatenate([block.row_info for block in blocks]),
+        metadata={key: value for block in blocks for key, value in block.metadata.items()},
+    )
 
 
 @runtime_checkable
@@ -63,25 +89,19 @@ class Sink(Protocol):
 
 
 def unnumbered(lanes: Array) -> Array:
-    """Marks for plain rows, one for each entry of `lanes`."""
-    marks = np.zeros(len(lanes), MARK)
-    marks["lane"] = lanes
-    marks["flags"] = UNNUMBERED
-    return marks
-
-
-def whole_episode(length: int) -> Array:
-    """Marks for plain rows that make one episode."""
-    marks = unnumbered(np.zeros(length, np.int32))
-    marks["flags"][:1] |= STARTS
-    marks["flags"][-1:] |= ENDS
-    return marks
+    """The info of plain rows, one for each entry of `lanes`."""
+    row_info = np.zeros(len(lanes), ROW_INFO)
+    row_info["lane"] = lanes
+    row_info["flags"] = UNNUMBERED
+    return row_info
 
 
 def choose_agents(known: list[Hashable], chosen: Collection[Hashable] | None) -> list[Hashable]:
-    if chosen is not None and not (chosen and set(chosen) <= set(known)):
+    if chosen is None:
+        return known
+    if not chosen or not set(chosen) <= set(known):
         raise ValueError(f"expected a list of some of the agents {known}, found {chosen!r}")
-    return known if chosen is None else list(chosen)
+    return list(chosen)
 
 
 def label(agent: Hashable) -> str:

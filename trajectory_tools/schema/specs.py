@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar
 
@@ -10,7 +11,7 @@ import optree
 from numpy.typing import ArrayLike, NDArray
 
 from trajectory_tools.schema import nests
-from trajectory_tools.schema.nests import map_leaves, path_name
+from trajectory_tools.schema.nests import Path, map_leaves, path_name
 
 
 class HasShapeAndDtype(Protocol):
@@ -28,6 +29,7 @@ SpecNest: TypeAlias = HasShapeAndDtype | Mapping[Any, "SpecNest"] | Sequence["Sp
 """Tensor specs or array specs, in such a nest."""
 T = TypeVar("T")
 TEXT = np.dtype(object)
+STRING_OVERHEAD = sys.getsizeof(b"")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -51,6 +53,12 @@ class Spec:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def zeros(self, outer: tuple[int, ...]) -> Array:
+        """Zeros, or empty strings, with these leading axes."""
+        if self.is_text:
+            return np.full(outer + self.shape, b"", TEXT)
+        return np.zeros(outer + self.shape, self.dtype)
 
     def __str__(self) -> str:
         return f"{'string' if self.is_text else self.dtype}{list(self.shape)}"
@@ -84,6 +92,11 @@ def as_array(value: Any) -> Array:
     return np.array(texts, object).reshape(array.shape)
 
 
+def text_bytes(texts: Array) -> int:
+    """The memory that strings take, beyond the pointers to them."""
+    return sum(map(len, texts.flat)) + texts.size * STRING_OVERHEAD
+
+
 class Layout:
     """A nest of specs, flattened once."""
 
@@ -95,8 +108,9 @@ class Layout:
         self._tree = optree.tree_structure(self.spec)
         self.unflatten: Callable[[Any], Any] = self._tree.unflatten
         self.row_bytes = sum(spec.nbytes for spec in self.specs)
-        self._has_text = any(spec.is_text for spec in self.specs)
+        self.text_fields = [i for i, spec in enumerate(self.specs) if spec.is_text]
         self._description = {name: str(spec) for name, spec in zip(self.names, self.specs)}
+        self._under: dict[Path, list[int]] = {}
         self._signatures: dict[tuple[int, ...], list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,7 +128,20 @@ class Layout:
 
     def under(self, *prefix: Any) -> list[int]:
         """The positions of the leaves below a path."""
-        return [i for i, path in enumerate(self.paths) if path[: len(prefix)] == prefix]
+        if prefix not in self._under:
+            depth = len(prefix)
+            self._under[prefix] = [i for i, path in enumerate(self.paths) if path[:depth] == prefix]
+        return list(self._under[prefix])
+
+    def nbytes(self, leaves: list[Array]) -> int:
+        """The memory that rows take, with strings at their real size."""
+        texts = sum(text_bytes(leaves[field]) for field in self.text_fields)
+        return len(leaves[0]) * self.row_bytes + texts
+
+    def only(self, *parts: str) -> "Layout":
+        """A layout of just these parts of a row, with the same names for their fields."""
+        entries = nests.children(self.spec) or {}
+        return Layout({part: entries[part] for part in parts if part in entries})
 
     def describe(self) -> dict[str, str]:
         return self._description
@@ -161,7 +188,7 @@ class Layout:
         arrays = [self._array(i, leaf) for i, leaf in enumerate(leaves)]
         outer = arrays[0].shape[:1]
         self.check_shapes([array.shape for array in arrays])
-        if not self._has_text and len(self._signatures) < 64:
+        if not self.text_fields and len(self._signatures) < 64:
             self._signatures[outer] = [(np.ndarray, s.dtype, outer + s.shape) for s in self.specs]
         return arrays
 

@@ -4,67 +4,63 @@ from typing import Any
 
 import numpy as np
 import optree
+from numpy.typing import ArrayLike
 
-from trajectory_tools.schema.nests import map_leaves
-from trajectory_tools.schema.rows import FIRST, LAST, MID
-from trajectory_tools.schema.specs import Array, Layout, as_array
+from trajectory_tools.schema import nests
+from trajectory_tools.schema.rows import FIRST, LAST
+from trajectory_tools.schema.specs import Array, Layout, Nest, Spec, as_array
 from trajectory_tools.schema.trajectories import Trajectory
 
 
 def from_transitions(
-    states: Any,
-    actions: Any,
-    next_states: Any,
-    rewards: Any = None,
-    terminated: Any = None,
-    truncated: Any = None,
-) -> Any:
-    """Makes N transitions into a `Trajectory [N, 2]`: each action's row, and the row after it.
+    states: Nest,
+    actions: Nest,
+    next_states: Nest,
+    rewards: ArrayLike | None = None,
+    terminated: ArrayLike | None = None,
+    truncated: ArrayLike | None = None,
+) -> Trajectory:
+    """Makes N transitions into a `Trajectory [N, 2]`, each line an episode of one action.
 
-    Missing rewards are NaN, so that they cannot pass for real ones. The second row's action is
-    zero. Its reward is 0 if it is a boundary row, and otherwise unknown, so NaN.
+    The second row is a boundary row that holds the next state. The discount is 0 where the
+    transition `terminated`, and otherwise 1, as for a time limit. Missing rewards are NaN, so that
+    they cannot pass for real ones.
     """
-    states, actions, next_states = map(_arrays, (states, actions, next_states))
-    layout = Layout.of({"state": states, "action": actions})
-    count = len(layout.flatten({"state": states, "action": actions})[0])
+    before, after = (_arrays({"state": one, "action": actions}) for one in (states, next_states))
+    layout = Layout.of(before)
+    before = layout.unflatten(layout.flatten(before))
     try:
-        following = layout.flatten({"state": next_states, "action": actions})
+        after = layout.unflatten(layout.flatten(after))
     except ValueError as error:
         raise ValueError(f"next_states must be like states: {error}") from None
+    count = len(layout.leaves(before)[0])
 
-    states = layout.unflatten(layout.leaves({"state": states, "action": actions}))["state"]
-    next_states = layout.unflatten(following)["state"]
-
-    def column(name: str, values: Any, default: float, dtype: Any) -> Array:
-        array = np.full(count, default, dtype) if values is None else np.asarray(values, dtype)
+    def column(name: str, values: ArrayLike | None, default: float, dtype: type) -> Array:
+        array: Array = np.asarray(np.full(count, default) if values is None else values, dtype)
         if array.shape != (count,):
             raise ValueError(f"{name}: expected shape ({count},), found {array.shape}")
         return array
 
-    def pair(first: Any, second: Any, dtype: Any = None) -> Array:
+    def pair(first: Any, second: Any, dtype: type | None = None) -> Array:
         return np.stack(np.broadcast_arrays(first, second), axis=1, dtype=dtype)
 
+    def with_filler(action: Array) -> Array:
+        return pair(action, Spec(action.shape, action.dtype).zeros(()))
+
     stops = column("terminated", terminated, False, bool)
-    over = stops | column("truncated", truncated, False, bool)
-    kind = np.where(over, LAST, MID)
+    is_over = stops | column("truncated", truncated, False, bool)
+    filler = np.where(is_over | (rewards is not None), 0, np.nan)
     return Trajectory(
-        step_type=pair(FIRST, kind, np.int32),
-        observation=optree.tree_map(pair, states, next_states),
-        action=map_leaves(lambda action: pair(action, np.zeros_like(action)), actions),
+        step_type=pair(np.full(count, FIRST), LAST, np.int32),
+        observation=optree.tree_map(pair, before["state"], after["state"]),
+        action=nests.map_leaves(with_filler, before["action"]),
         policy_info=(),
-        next_step_type=pair(kind, np.where(over, FIRST, MID), np.int32),
-        reward=pair(
-            column("rewards", rewards, np.nan, np.float32), np.where(over, 0, np.nan), np.float32
-        ),
+        next_step_type=pair(np.full(count, LAST), FIRST, np.int32),
+        reward=pair(column("rewards", rewards, np.nan, np.float32), filler, np.float32),
         discount=pair(~stops, 1, np.float32),
     )
 
 
 def _arrays(nest: Any) -> Any:
     """Lists hold the N values; dicts and tuples are structure."""
-    if isinstance(nest, dict):
-        return {key: _arrays(value) for key, value in nest.items()}
-    if isinstance(nest, tuple):
-        parts = [_arrays(part) for part in nest]
-        return type(nest)(*parts) if hasattr(nest, "_fields") else tuple(parts)
-    return as_array(nest)
+    return nests.map_with_paths(lambda _, leaf: as_array(leaf), nest, lists_are_leaves=True)

@@ -8,8 +8,8 @@ import numpy as np
 
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import sumtree
+from trajectory_tools.store.index import OLDEST, WRITTEN, RowIndex, slot_of
 from trajectory_tools.store.native import address, kernel, prefetch, reserve
-from trajectory_tools.store.ring import OLDEST, WRITTEN, Ring, slot_of
 
 _FLOAT32 = np.finfo(np.float32)
 _TINY, _HUGE = float(_FLOAT32.tiny), float(_FLOAT32.max)
@@ -39,27 +39,51 @@ class Prioritized:
 
 
 class Priorities:
-    """`priority ** alpha` for each slot of a ring."""
+    """`priority ** alpha` for each slot of a row index."""
 
-    def __init__(self, ring: Ring, alpha: float) -> None:
-        self.ring, self.alpha = ring, float(alpha)
-        self.values = reserve((sumtree.padded(ring.capacity),), np.float32)
+    def __init__(self, index: RowIndex, alpha: float) -> None:
+        self._index, self._alpha = index, float(alpha)
+        self.values = reserve((sumtree.padded(index.capacity),), np.float32)
         self.highest = 1.0
-        self.seen = 0
+        self.rows_seen = 0
+        # The slots of the latest updates, from which each view repairs its tree when next used.
+        self._journal = reserve((max(index.capacity // 16, 4096),), np.int64)
+        self._updates = np.zeros(1, np.int64)
+
+    @property
+    def updates(self) -> int:
+        return self._updates.item()
+
+    def slots_updated_since(self, updates: int) -> Array | None:
+        """None if that is too long ago."""
+        size, count = len(self._journal), self.updates - updates
+        if count > size:
+            return None
+        start = updates % size
+        if start + count <= size:
+            return self._journal[start : start + count]
+        return np.concatenate([self._journal[start:], self._journal[: start + count - size]])
 
     def catch_up(self) -> None:
         """Gives new rows the highest priority so far."""
-        ring = self.ring
-        if self.seen != ring.written:
-            for span in ring.spans(max(self.seen, ring.oldest), ring.written):
+        index = self._index
+        if self.rows_seen != index.written:
+            for span in index.spans(max(self.rows_seen, index.oldest), index.written):
                 self.values[span] = self.highest
-            self.seen = ring.written
+            self.rows_seen = index.written
 
-    def update(self, ids: Array, priorities: Array) -> Array:
-        """Sets the priorities of those `ids` that are still held, and returns their slots."""
+    def update(self, ids: Array, priorities: Array) -> None:
+        """Sets the priorities of those `ids` that are still held."""
         self.catch_up()
-        slots, highest, bad = _update(
-            ids, priorities, self.alpha, self.values, self.ring.capacity, self.ring.counters
+        highest, bad = _update(
+            ids,
+            priorities,
+            self._alpha,
+            self.values,
+            self._journal,
+            self._updates,
+            self._index.capacity,
+            self._index.counters,
         )
         if bad >= 0:
             raise ValueError(
@@ -67,32 +91,40 @@ class Priorities:
                 f"{bad}. Nothing was changed. Pass the absolute value of a TD error."
             )
         self.highest = max(self.highest, highest)
-        return slots
 
     def weigh(self, slots: Array, total: float, beta: float) -> tuple[Array, Array, Array]:
         """The ids, probabilities and importance weights of drawn slots."""
-        return _weigh(slots, total, beta, self.values, self.ring.capacity, self.ring.oldest)
+        return _weigh(slots, total, beta, self.values, self._index.capacity, self._index.oldest)
 
 
 @kernel
 def _update(
-    ids: Array, priorities: Array, alpha: float, values: Array, capacity: int, counters: Array
-) -> tuple[Array, float, int]:
+    ids: Array,
+    priorities: Array,
+    alpha: float,
+    values: Array,
+    journal: Array,
+    updates: Array,
+    capacity: int,
+    counters: Array,
+) -> tuple[float, int]:
+    """Returns the highest value that it set, and the position of a bad priority or else -1."""
     oldest, written = counters[OLDEST], counters[WRITTEN]
     origin = oldest - oldest % capacity
-    slots = np.empty(len(ids), np.int64)
     for i in range(len(ids)):
         if not 0 <= priorities[i] <= _HUGE:
-            return slots, 0.0, i
+            return 0.0, i
         prefetch(address(values) + 4 * slot_of(ids[i], origin, capacity))
-    count, highest = 0, 0.0
+    highest, at = 0.0, updates[0] % len(journal)
     for i in range(len(ids)):
         if oldest <= ids[i] < written:
-            slot = slots[count] = slot_of(ids[i], origin, capacity)
+            slot = journal[at] = slot_of(ids[i], origin, capacity)
             value = np.float32(priorities[i]) ** np.float32(alpha)
             values[slot] = min(max(value, _TINY), _HUGE) if priorities[i] else 0
-            count, highest = count + 1, max(highest, values[slot])
-    return slots[:count], highest, -1
+            highest = max(highest, values[slot])
+            at = at + 1 if at + 1 < len(journal) else 0
+            updates[0] += 1
+    return highest, -1
 
 
 @kernel

@@ -4,23 +4,27 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
 
 from trajectory_tools.disk import paths
-from trajectory_tools.schema.rows import FIRST, Block, label, unnumbered, whole_episode
-from trajectory_tools.schema.specs import Array, Layout
-from trajectory_tools.store.anchors import Anchors, Rule
+from trajectory_tools.schema import episode_ids, metadata
+from trajectory_tools.schema.rows import ENDS, FIRST, STARTS, Block, label, unnumbered
+from trajectory_tools.schema.specs import Array, Layout, Nest
+from trajectory_tools.store import step_fields
+from trajectory_tools.store.anchor_columns import AnchorColumns
+from trajectory_tools.store.anchors import Anchors, Reach
+from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.lookup import Lookup
 from trajectory_tools.store.native import random_state
 from trajectory_tools.store.priorities import Priorities, Prioritized
 from trajectory_tools.store.ring import Ring
 
+MOST_VIEWS = 4096
 _NEVER = 1 << 62
-_MOST_INDEXES = 16
-_OTHER_END = 1 << 62  # See `tag`.
+_MOST_INDEXED_ROWS = 1 << 30  # Summed over views. Each takes one to three bytes.
 
 
 class Lease:
@@ -41,21 +45,22 @@ class Store:
     ) -> None:
         if settings is not None and not isinstance(settings, Prioritized):
             raise TypeError(f"priorities must be None or a Prioritized, found {settings!r}")
-        self.capacity, self.settings, self.agent = int(capacity), settings, agent
+        self.capacity, self.settings, self.agent = capacity, settings, agent
         self.directory = None
         if directory is not None:
             self.directory = paths.resolve_local(directory, "a buffer's directory")
         self.lock = threading.RLock()
         self.random = random_state(seed)
+        self.first_episode_id = episode_ids.first_id()
         self.ring: Ring | None = None
         self.priorities: Priorities | None = None
-        self.anchor_is_last: dict[int, bool] = {}
-        self.readers: dict[Any, Any] = {}
-        self._anchors: dict[Rule, Anchors] = {}
+        self.anchor_columns = AnchorColumns()
+        self.readers: dict[Hashable, Any] = {}  # For `sample`, which keeps them between calls.
+        self._anchors: dict[tuple[Reach, EpisodeFilter], Anchors] = {}
         self._lookup: Lookup | None = None
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._leases_end = _NEVER
-        self._batch: tuple[Array, int] = (unnumbered(np.arange(0)), 0)  # Marks and first lane.
+        self._batch_info, self._batch_lane = unnumbered(np.arange(0)), 0
 
     def __len__(self) -> int:
         return 0 if self.ring is None else len(self.ring)
@@ -63,22 +68,25 @@ class Store:
     def refuse(self, reason: object) -> NoReturn:
         raise ValueError(f"{label(self.agent)}{reason}") from None
 
+    def new_ring(self, layout: Layout) -> Ring:
+        return Ring(layout, self.capacity, self.directory, self.first_episode_id)
+
     def declare(self, layout: Layout) -> Ring:
         """Makes the ring for this layout, or checks that the ring has it."""
         with self.lock:
             if self.ring is None:
                 try:
-                    self.adopt(Ring(layout, self.capacity, self.directory))
+                    self.adopt(self.new_ring(layout))
                 except ValueError as error:
                     self.refuse(error)
-            assert self.ring is not None
-            if difference := self.ring.layout.difference(layout):
+            ring = self.known_ring()
+            if difference := ring.layout.difference(layout):
                 self.refuse(f"{difference}. Rows of another spec need a buffer of their own.")
-            return self.ring
+            return ring
 
     def adopt(self, ring: Ring, priorities: Priorities | None = None) -> None:
         if self.settings is not None and priorities is None:
-            priorities = Priorities(ring, self.settings.alpha)
+            priorities = Priorities(ring.index, self.settings.alpha)
         self.ring, self.priorities = ring, priorities
         self._forget()
 
@@ -107,32 +115,48 @@ class Store:
 
     def add_lanes(self, ring: Ring, leaves: list[Array]) -> None:
         """Extends each lane of `add_batch` by one checked row. Call with the lock held."""
-        if len(leaves[0]) != len(self._batch[0]):
+        if len(leaves[0]) != len(self._batch_info):
             self._change_lanes(ring, leaves)
-        if ring.append(leaves, *self._batch) > self._leases_end:
+        try:
+            written = ring.append(leaves, self._batch_info, self._batch_lane)
+        except ValueError as error:
+            self.refuse(error)
+        if written > self._leases_end:
             self._end_leases()
 
     def _change_lanes(self, ring: Ring, leaves: list[Array]) -> None:
-        count, before = len(leaves[0]), len(self._batch[0])
-        kinds = [leaves[i] for i in ring.layout.under("step_type")]
-        if before and not (count and kinds and (kinds[0] == FIRST).all()):
+        count, before = len(leaves[0]), len(self._batch_info)
+        step_types = [leaves[field] for field in ring.layout.under("step_type")]
+        all_start = count and step_types and (step_types[0] == FIRST).all()
+        if before and not all_start:
             self.refuse(
                 f"expected {before} rows, one for each environment as before, found {count}. "
                 "Their number may change only after clear(), or when all start a new episode."
             )
-        self._batch = unnumbered(np.arange(count)), ring.first_lane("batches", count)
+        self._batch_lane = ring.index.first_lane("batches", count)
+        self._batch_info = unnumbered(np.arange(count))
 
-    def add_episode(self, rows: Any) -> None:
-        with self.lock:
-            ring, leaves = self.flatten(rows)
-            self.add_block(Block(ring.layout, leaves, whole_episode(len(leaves[0])), "episodes", 1))
+    def episode_block(self, rows: Any, values: Mapping[str, Nest] | None) -> Block:
+        """Checks rows that are one whole episode, and its metadata."""
+        ring, leaves = self.flatten(rows)
+        row_info = unnumbered(np.zeros(len(leaves[0]), np.int32))
+        row_info["flags"][:1] |= STARTS
+        row_info["flags"][-1:] |= ENDS
+        block = Block(ring.layout, leaves, row_info, writer="episodes")
+        try:
+            if step_fields.step_type_fields(ring.layout):
+                step_types = step_fields.step_types(block)
+                step_fields.refuse_illegal(step_types)
+                step_fields.refuse_contradiction(step_types)
+            if values is not None:
+                block = block._replace(metadata={0: metadata.flattened(values)})
+        except ValueError as error:
+            self.refuse(error)
+        return block
 
     def add_block(self, block: Block) -> None:
         with self.lock:
-            ring = self.declare(block.layout)
-            first_lane = ring.first_lane(block.writer, block.lanes)
-            leaves = ring.layout.arranged(block.leaves, block.layout)
-            if ring.append(leaves, block.marks, first_lane) > self._leases_end:
+            if self.declare(block.layout).append_block(block) > self._leases_end:
                 self._end_leases()
 
     def clear(self) -> None:
@@ -143,13 +167,13 @@ class Store:
 
     def _forget(self) -> None:
         self.readers, self._anchors, self._lookup = {}, {}, None
-        self._batch = (self._batch[0][:0], 0)
+        self._batch_info = self._batch_info[:0]
         self._end_leases()
 
     def lease(self, lease: Lease) -> None:
         """Lets batches stand until 1% more rows have come, or the store is cleared or restored."""
         with self.lock:
-            written = 0 if self.ring is None else self.ring.written
+            written = 0 if self.ring is None else self.ring.index.written
             self._leases.add(lease)
             self._leases_end = min(self._leases_end, written + len(self) // 100)
 
@@ -160,60 +184,48 @@ class Store:
         self._leases.clear()
         self._leases_end = _NEVER
 
-    def anchors(self, rule: Rule) -> Anchors:
-        """The up-to-date index of a rule. Call with the lock held."""
-        if rule not in self._anchors:
-            if len(self._anchors) == _MOST_INDEXES:
+    def anchors(self, reach: Reach, episodes: EpisodeFilter) -> Anchors:
+        """Updated only here, so that idle views cost nothing. Call with the lock held."""
+        anchors = self._anchors.get((reach, episodes))
+        if anchors is None:
+            most = min(max(_MOST_INDEXED_ROWS // (len(self) + 1), 64), MOST_VIEWS)
+            while len(self._anchors) >= most:
                 del self._anchors[next(iter(self._anchors))]
-            values = None if self.priorities is None else self.priorities.values
-            self._anchors[rule] = Anchors(self.known_ring(), rule, values)
+            anchors = Anchors(self.known_ring().index, reach, episodes, self.priorities)
+            self._anchors[reach, episodes] = anchors
         if self.priorities is not None:
             self.priorities.catch_up()
-        anchors = self._anchors[rule]
         anchors.catch_up()
         return anchors
 
     def find(self, episodes: Array, steps: Array) -> Array:
         """The ids of the rows for these environment steps. Call with the lock held."""
         if self._lookup is None:
-            self._lookup = Lookup(self.known_ring())
+            self._lookup = Lookup(self.known_ring().index)
         return self._lookup.find(episodes, steps)
 
-    def tag(self, ids: Array, anchor_is_last: bool) -> None:
-        """Lets `update_priorities` tell which end of a window's ids is its anchor.
-
-        The first view sampled at each width sets the default. If a view that is anchored at the
-        other end has the same width, a high bit in its first id says so.
-        """
-        if self.anchor_is_last.setdefault(ids.shape[1], anchor_is_last) != anchor_is_last:
-            ids[:, 0] |= _OTHER_END
-
-    def update_priorities(self, ids: Array, priorities: Array) -> None:
+    def update_priorities(self, ids: Array, priorities: Array, column: int | None = None) -> None:
+        """`column` is the one of `ids` that holds the anchors, if the caller knows it."""
         if self.settings is None:
             self.refuse("this buffer has no priorities. Make it with priorities=tt.Prioritized().")
         if ids.dtype.kind not in "iu" and ids.size:
             self.refuse(f"ids must be the integers from info.ids, found {ids.dtype}")
-        ids = ids.astype(np.int64, copy=False)
-        if ids.ndim == 2:
-            other = ids[:, 0] >= _OTHER_END
-            last = other != self.anchor_is_last.get(ids.shape[1], False)
-            ids = np.where(last, ids[:, -1], ids[:, 0])
-        if ids.ndim > 1 or priorities.size != ids.size:
+        count = len(ids) if ids.ndim else 1
+        if ids.ndim > 2 or priorities.size != count:
             self.refuse(
-                f"expected one priority for each of {ids.size} items, found shape "
+                f"expected one priority for each of {count} items, found shape "
                 f"{priorities.shape}. Reduce errors over time, by their mean or maximum."
             )
         with self.lock:
             if self.priorities is None:
                 return
             try:
-                slots = self.priorities.update(
-                    ids.ravel() & ~_OTHER_END, priorities.astype(np.float64).ravel()
-                )
+                if ids.ndim == 2:
+                    ids = ids[:, self.anchor_columns.find(ids) if column is None else column]
+                anchors = ids.astype(np.int64, copy=False).ravel()
+                self.priorities.update(anchors, priorities.astype(np.float64).ravel())
             except ValueError as error:
                 self.refuse(error)
-            for anchors in self._anchors.values():
-                anchors.repair(slots)
 
 
 @contextlib.contextmanager

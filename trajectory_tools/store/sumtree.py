@@ -7,7 +7,7 @@ always summed afresh from its children, so no error builds up over updates.
 import numpy as np
 
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store.native import address, inline, kernel, prefetch, uniform
+from trajectory_tools.store.native import address, inline, kernel, prefetch, reserve, uniform
 
 FAN = 8
 
@@ -16,13 +16,28 @@ def padded(count: int) -> int:
     return -(-count // FAN) * FAN
 
 
-def level_starts(capacity: int) -> Array:
-    """Where each level of inner nodes starts, lowest first, and where the root's level ends."""
-    starts, count = [0], padded(capacity)
-    while len(starts) == 1 or count > FAN:
-        count = padded(count // FAN)
-        starts.append(starts[-1] + count)
-    return np.array([*starts, starts[-1] + 1], np.int64)
+class SumTree:
+    def __init__(self, weights: Array, valid: Array) -> None:
+        """Starts with sums of zero. Both arrays have a `padded` length, and are not copied."""
+        starts, count = [0], len(valid)  # Of each level of inner nodes, lowest first.
+        while len(starts) == 1 or count > FAN:
+            count = padded(count // FAN)
+            starts.append(starts[-1] + count)
+        starts.append(starts[-1] + 1)  # The root.
+        self._nodes = reserve((starts[-1],), np.float64)
+        self._arrays = weights, valid, self._nodes, np.array(starts, np.int64)
+
+    @property
+    def total(self) -> float:
+        return self._nodes.item(-1)  # type: ignore[no-any-return]
+
+    def repair(self, slots: Array) -> None:
+        """Recomputes the nodes above these leaves."""
+        _repair(slots, *self._arrays)
+
+    def draw(self, count: int, random: Array) -> Array:
+        """Slots, in proportion to their leaves."""
+        return _draw(count, random, *self._arrays)
 
 
 @inline
@@ -42,8 +57,7 @@ def _sum_nodes(first: int, nodes: Array) -> float:
 
 
 @kernel
-def repair(slots: Array, priority: Array, valid: Array, nodes: Array, starts: Array) -> None:
-    """Recomputes the nodes above `slots`."""
+def _repair(slots: Array, priority: Array, valid: Array, nodes: Array, starts: Array) -> None:
     for slot in slots:
         prefetch(address(valid) + slot)
         prefetch(address(nodes) + slot // FAN * 8)
@@ -59,10 +73,10 @@ def repair(slots: Array, priority: Array, valid: Array, nodes: Array, starts: Ar
 
 
 @kernel
-def draw(
+def _draw(
     count: int, state: Array, priority: Array, valid: Array, nodes: Array, starts: Array
 ) -> Array:
-    """Draws slots in proportion to their leaves, a level at a time so that memory reads overlap."""
+    """Goes down a level at a time, so that the memory reads of all draws overlap."""
     at = np.zeros(count, np.int64)
     rest = np.empty(count)
     for i in range(count):
@@ -88,6 +102,6 @@ def draw(
             if level > 0:
                 prefetch(address(nodes) + (starts[level - 1] + at[i] * FAN) * 8)
             elif level == 0:
-                prefetch(address(priority) + at[i] * FAN * 4)
+                prefetch(address(priority) + at[i] * FAN * priority.itemsize)
                 prefetch(address(valid) + at[i] * FAN)
     return at

@@ -19,14 +19,18 @@ Take = Callable[[int], Batch]
 class Feed:
     start: Callable[[], Take]  # Called once for each iterator.
     empty: Batch  # A batch of no items, which shows the shapes.
-    ragged: bool  # Whether the time axis differs between batches.
+    is_endless: bool
+    is_ragged: bool  # Whether the time axis differs between batches.
     refuse_empty: Callable[[], None]  # Raises the error for a source with no item.
     live: Sequence[Store] = ()  # The stores whose changes put drawn batches out of date.
 
     @classmethod
-    def of(cls, reader: Reader, start: Callable[[], Take], live: Sequence[Store] = ()) -> "Feed":
-        refuse = reader.refuse_empty if reader.rule.share.workers == 1 else lambda: None
-        return cls(start, reader.fetch(NO_IDS, 0), reader.view.ragged, refuse, live)
+    def of(cls, reader: Reader, start: Callable[[], Take], is_endless: bool) -> "Feed":
+        def refuse_empty() -> None:
+            if reader.episodes.workers == 1:  # One worker's share of a pass may be empty.
+                reader.refuse_empty()
+
+        return cls(start, reader.fetch(NO_IDS, 0), is_endless, reader.view.is_ragged, refuse_empty)
 
 
 def endless(reader: Reader, seed: int | None) -> Feed:
@@ -36,7 +40,7 @@ def endless(reader: Reader, seed: int | None) -> Feed:
         random = None if seed is None else random_state(seed)
         return lambda count: reader.draw(count, random)
 
-    return Feed.of(reader, start, reader.stores)
+    return dataclasses.replace(Feed.of(reader, start, is_endless=True), live=reader.stores)
 
 
 def each_once(reader: Reader, shuffle: bool, seed: int | None) -> Feed:
@@ -49,7 +53,7 @@ def each_once(reader: Reader, shuffle: bool, seed: int | None) -> Feed:
             orders.shuffle(ids)
         return Pass(reader, ids).take
 
-    return Feed.of(reader, start)
+    return Feed.of(reader, start, is_endless=False)
 
 
 class Pass:

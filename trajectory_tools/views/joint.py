@@ -7,31 +7,34 @@ joint stream counted, so an evicted or unfinished row never passes for an absenc
 
 import dataclasses
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from trajectory_tools.schema.rows import ACTS, LAST
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store.anchors import CROSS, WHOLE, Share
-from trajectory_tools.store.gather import ABSENT
+from trajectory_tools.schema.trajectories import Trajectory, Transition
+from trajectory_tools.store.anchors import CROSS, WHOLE
+from trajectory_tools.store.filters import EpisodeFilter
+from trajectory_tools.store.grids import ABSENT
 from trajectory_tools.store.native import kernel
 from trajectory_tools.store.store import Store, locked
 from trajectory_tools.views.reader import Batch, Reader
-from trajectory_tools.views.view import Transitions, View
+from trajectory_tools.views.view import AnyView
 
 _TRIES = 20
-_CHUNK = 1 << 20  # Cells checked at once.
+_CELLS_AT_ONCE = 1 << 20
+_EPISODES_AT_ONCE = 256
 
 
 class JointInfo(NamedTuple):
     """What comes with one agent's part of a joint batch. Only the masks differ between agents."""
 
-    ids: Any  # Of environment steps, for `AgentBuffers.update_priorities`.
-    probabilities: Any
-    weights: Any
-    mask: Any  # False on padding, and where the agent is absent.
-    present: Any  # [B]: whether the agent has any part in the item.
+    ids: Array  # Of environment steps, for `AgentBuffers.update_priorities`.
+    probabilities: Array
+    weights: Array
+    mask: Array  # False on padding, and where the agent is absent.
+    present: Array  # [B]: whether the agent has any part in the item.
     state: Any  # The global state, shaped as the view shapes observations; () if there is none.
     next_state: Any  # For `Transitions`; otherwise ().
 
@@ -41,8 +44,8 @@ class JointReader(Reader):
         self,
         joint: Store | None,
         agents: Mapping[Hashable, Store],
-        view: View,
-        share: Share,
+        view: AnyView,
+        episodes: EpisodeFilter,
         chosen: Collection[Hashable],
     ) -> None:
         if joint is None or joint.ring is None:
@@ -51,37 +54,39 @@ class JointReader(Reader):
                 "AgentBuffers that a MultiAgentDriver filled from several agents, or their files."
             )
         self._agents = {agent: Reader(store, view) for agent, store in agents.items()}
-        super().__init__(joint, dataclasses.replace(view, fields=None), share)
+        super().__init__(joint, dataclasses.replace(view, fields=None), episodes)
         self.stores = [joint, *agents.values()]
         self._chosen = chosen
-        self._by_step = self.rule.end in (WHOLE, CROSS)  # Columns are environment steps.
+        self._by_step = self.reach.at_end in (WHOLE, CROSS)  # Columns are environment steps.
 
     def _rows(self, anchors: Array) -> tuple[Array, dict[Hashable, Array]]:
         """Which anchors have all their agents' rows, and the ids of those rows."""
-        ring = self.store.known_ring()
-        cells = self.view.grid(ring, anchors) if self._by_step else anchors[:, None]
-        books = ring.books(np.maximum(cells, 0))
-        missing, rows = books["peers"] * (cells >= 0).astype(int), {}
-        keys = books["episode"].copy(), np.where(cells >= 0, books["step"], -1)
+        index = self.store.known_ring().index
+        cells = self.view.grid(index, anchors) if self._by_step else anchors[:, None]
+        entries = index.at(np.maximum(cells, 0))
+        missing = np.where(cells >= 0, entries["peers"].astype(np.int64), 0)
+        episodes, steps = entries["episode"].copy(), np.where(cells >= 0, entries["step"], -1)
+        rows = {}
         for agent, reader in self._agents.items():
-            ids = reader.store.find(*keys)
+            ids = rows[agent] = reader.store.find(episodes, steps)
             if self._by_step:
                 missing -= ids != ABSENT
             else:
-                valid = reader.store.anchors(reader.rule).valid
-                _keep_anchors(ids[:, 0], missing[:, 0], reader.store.known_ring().book, valid)
-            rows[agent] = ids
-        return ~missing.any(axis=1), rows
+                agent_entries = reader.store.known_ring().index.entries
+                _count_anchors(ids[:, 0], missing[:, 0], agent_entries, reader.anchors().valid)
+        return np.logical_not(missing.any(axis=1)), rows
 
     def are_valid(self, ids: Array) -> Array:
         with locked(self.stores):
-            valid = super().are_valid(ids)
-            places = np.flatnonzero(valid)
-            step = 256 if self.rule.end == WHOLE else max(_CHUNK // (self.rule.ahead + 1), 1)
-            for start in range(0, len(places), step):
-                part = places[start : start + step]
-                valid[part] = self._rows(ids[part])[0]
-            return valid
+            is_valid = super().are_valid(ids)
+            candidates = np.flatnonzero(is_valid)
+            at_once = max(_CELLS_AT_ONCE // (self.reach.ahead + 1), 1)
+            if self.reach.at_end == WHOLE:
+                at_once = _EPISODES_AT_ONCE
+            for start in range(0, len(candidates), at_once):
+                some = candidates[start : start + at_once]
+                is_valid[some], _ = self._rows(ids[some])
+            return is_valid
 
     def ids(self) -> Array:
         ids = super().ids()
@@ -90,23 +95,29 @@ class JointReader(Reader):
     def draw(self, count: int, random: Array | None = None) -> Batch:
         with locked(self.stores):
             ids, probabilities, weights = self.choose(count, random)
-            complete, rows = self._rows(ids)
-            if complete.all():
+            is_complete, rows = self._rows(ids)
+            if is_complete.all():
                 return self._assemble(super().read(ids, probabilities, weights), rows)
-            wanting, tries = np.flatnonzero(~complete), 0
-            while len(wanting):
-                tries += 1
-                if tries == _TRIES and not self._any_can_be_drawn():
-                    self.refuse_empty()
-                more, chances, _ = self.choose(count, random)
-                good = np.flatnonzero(self._rows(more)[0])[: len(wanting)]
-                places, wanting = wanting[: len(good)], wanting[len(good) :]
-                ids[places], probabilities[places] = more[good], chances[good]
+            self._draw_again(np.flatnonzero(~is_complete), ids, probabilities, random)
             if self.store.settings is not None:
-                weights = (
-                    probabilities.min() / probabilities
-                ) ** self.store.settings.current_beta()
+                beta = self.store.settings.current_beta()
+                weights = (probabilities.min() / probabilities) ** beta
             return self.read(ids, probabilities, weights)
+
+    def _draw_again(
+        self, places: Array, ids: Array, probabilities: Array, random: Array | None
+    ) -> None:
+        """Replaces the anchors in these places with ones that have all their agents' rows."""
+        tries = 0
+        while len(places):
+            tries += 1
+            if tries == _TRIES and not self._any_can_be_drawn():
+                self.refuse_empty()
+            new_ids, new_probabilities, _ = self.choose(len(ids), random)
+            is_complete, _ = self._rows(new_ids)
+            good = np.flatnonzero(is_complete)[: len(places)]
+            filled, places = places[: len(good)], places[len(good) :]
+            ids[filled], probabilities[filled] = new_ids[good], new_probabilities[good]
 
     def _any_can_be_drawn(self) -> bool:
         ids, priorities = self.ids(), self.store.priorities
@@ -114,8 +125,8 @@ class JointReader(Reader):
             return len(ids) > 0
         return bool(priorities.values[ids % self.store.capacity].any())
 
-    def refuse_empty(self) -> None:
-        if not self.store.anchors(self.rule).count:
+    def refuse_empty(self) -> NoReturn:
+        if not self.anchors().count:
             super().refuse_empty()
         raise ValueError(
             f"no valid joint item for {self.view}: no environment step has a valid item for every "
@@ -123,49 +134,53 @@ class JointReader(Reader):
         )
 
     def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
-        steps = super().read(anchors, probabilities, weights)
-        return self._assemble(steps, self._rows(anchors)[1])
+        _, rows = self._rows(anchors)
+        return self._assemble(super().read(anchors, probabilities, weights), rows)
 
     def _assemble(self, batch: Batch, rows: dict[Hashable, Array]) -> Batch:
-        steps, shared = batch
-        if isinstance(self.view, Transitions):
-            states = steps.time_step.observation, steps.next_time_step.observation
+        steps, info = batch
+        if isinstance(steps, Transition):
+            state, next_state = steps.time_step.observation, steps.next_time_step.observation
         else:
-            states = steps.observation, ()
+            state, next_state = steps.observation, ()
         items, infos = {}, {}
         for agent in self._chosen:
-            ids = rows[agent]
-            items[agent], mask = self._read_agent(self._agents[agent], ids)
-            present = (ids != ABSENT).any(axis=1)
-            infos[agent] = JointInfo._make([*shared[:3], mask, present, *states])
+            items[agent], mask = self._read_agent(self._agents[agent], rows[agent])
+            present = (rows[agent] != ABSENT).any(axis=1)
+            infos[agent] = JointInfo(
+                info.ids, info.probabilities, info.weights, mask, present, state, next_state
+            )
         return items, infos
 
     def _read_agent(self, reader: Reader, ids: Array) -> tuple[Any, Array]:
         """An absent agent gets zeros, and the step type LAST, which stock agents give no loss."""
         ring, grid = reader.store.known_ring(), ids
         if ids.min(initial=0) != ABSENT:
-            items, _, mask = reader.gather(
-                ring, ids if self._by_step else reader.view.grid(ring, ids[:, 0])
-            )
+            if not self._by_step:
+                grid = reader.view.grid(ring.index, ids[:, 0])
+            items, _, mask = reader.gather(ring, grid)
             return items, mask
         if not self._by_step:
-            present = ids[:, 0] != ABSENT
-            lines = reader.view.grid(ring, ids[present, 0])
+            is_present = ids[:, 0] != ABSENT
+            lines = reader.view.grid(ring.index, ids[is_present, 0])
             grid = np.full((len(ids), lines.shape[1]), ABSENT)
-            grid[present] = lines
+            grid[is_present] = lines
         items, found, mask = reader.gather(ring, grid)
-        for step in items[::2] if isinstance(self.view, Transitions) else [items]:
-            step.step_type[found < 0] = LAST
+        if isinstance(items, Transition):
+            items.time_step.step_type[found < 0] = items.next_time_step.step_type[found < 0] = LAST
+        elif isinstance(items, Trajectory):
+            items.step_type[found < 0] = LAST
         return items, mask
 
 
 @kernel
-def _keep_anchors(ids: Array, missing: Array, book: Array, valid: Array) -> None:
+def _count_anchors(ids: Array, missing: Array, entries: Array, valid: Array) -> None:
     """Counts each row that is a valid anchor or a boundary row. The latter is an absence."""
     for i in range(len(ids)):
         if ids[i] != ABSENT:
-            slot = ids[i] % len(book)
-            if book[slot].flags & ACTS:
+            slot = ids[i] % len(entries)
+            if entries[slot].flags & ACTS:
                 missing[i] -= valid[slot]
             else:
-                missing[i], ids[i] = missing[i] - 1, ABSENT
+                missing[i] -= 1
+                ids[i] = ABSENT

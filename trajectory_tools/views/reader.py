@@ -1,76 +1,82 @@
 """A view bound to a store: draws its items, or fetches chosen ones."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from trajectory_tools.schema.display import counted
 from trajectory_tools.schema.rows import LONE_AGENT, label
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store.anchors import CROSS, WHOLE, Share
+from trajectory_tools.store.anchors import CROSS, WHOLE, Anchors
+from trajectory_tools.store.filters import ALL_EPISODES, EpisodeFilter
 from trajectory_tools.store.gather import IDS, MASK, Pick, Plan
 from trajectory_tools.store.native import kernel
-from trajectory_tools.store.ring import OUTGROWN, Ring
+from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store, locked
-from trajectory_tools.views.view import View
+from trajectory_tools.views.view import AnyView, View
 
-EVERYTHING = Share()
+_MOST_PLANS = 256
 
 
 class Info(NamedTuple):
-    """What comes with a batch of items."""
+    """What comes with a batch of items. In tf.data these are tensors."""
 
-    ids: Any  # The id of each row, shaped like the items' outer axes.
-    probabilities: Any  # [B]: the chance of drawing each item.
-    weights: Any  # [B]: importance weights; 1 without priorities.
-    mask: Any  # Shaped like `ids`; false on padding.
+    ids: Array  # The id of each row, shaped like the items' outer axes.
+    probabilities: Array  # [B]: the chance of drawing each item.
+    weights: Array  # [B]: importance weights; 1 without priorities.
+    mask: Array  # Shaped like `ids`; false on padding.
 
 
-Batch = Any
-"""`(items, info)`."""
+Batch = tuple[Any, Any]
+"""Items and their info, or a dict of each by agent."""
 
 
 class Reader:
     """Every method takes the store's lock, so that a batch is never torn by a write."""
 
-    def __init__(self, store: Store, view: View, share: Share = EVERYTHING) -> None:
+    def __init__(self, store: Store, view: AnyView, episodes: EpisodeFilter = ALL_EPISODES) -> None:
         if not isinstance(view, View):
             raise TypeError(f"expected a view such as tt.Windows(4), found {view!r}")
-        self.store, self.view = store, view
+        self.store, self.view, self.episodes = store, view, episodes
         self.stores = [store]
-        self.rule = view.rule()._replace(share=share)
-        if self.rule.end == CROSS and share[:2] != EVERYTHING[:2]:
+        self.reach = view.reach()
+        if self.reach.at_end == CROSS and episodes.splits:
             raise ValueError("Rollouts cross episodes, so they cannot be split by episode")
         self._plans: dict[tuple[int, ...], Plan] = {}
+
+    def anchors(self) -> Anchors:
+        """Call with the lock held."""
+        return self.store.anchors(self.reach, self.episodes)
 
     def ids(self) -> Array:
         """The anchor of every item, in stream order."""
         with self.store.lock:
             self._warn_of_outgrown()
-            return self.store.known_ring().in_stream_order(self.store.anchors(self.rule).ids())
+            return self.store.known_ring().index.in_stream_order(self.anchors().ids())
 
     def are_valid(self, ids: Array) -> Array:
         """Which of these rows anchor an item now."""
         with self.store.lock:
-            ring, anchors = self.store.known_ring(), self.store.anchors(self.rule)
-            held: Array = (ids >= ring.oldest) & (ids < ring.written)
-            held &= anchors.valid[ids % ring.capacity] != 0
-            return held
+            index, anchors = self.store.known_ring().index, self.anchors()
+            is_valid: Array = (ids >= index.oldest) & (ids < index.written)
+            is_valid &= anchors.valid[ids % index.capacity] != 0
+            return is_valid
 
     def choose(self, count: int, random: Array | None) -> tuple[Array, Array, Array]:
         """Random anchors, with their probabilities and weights. Call with the lock held."""
-        store = self.store
-        anchors = store.anchors(self.rule)
+        store, anchors = self.store, self.anchors()
         random = store.random if random is None else random
         if not anchors.count:
             self.refuse_empty()
         self._warn_of_outgrown()
         if store.priorities is None or store.settings is None:
-            return anchors.draw(count, random), *_equal_chances(count, anchors.count)
-        total = anchors.total_priority
+            return anchors.draw_evenly(count, random), *_equal_chances(count, anchors.count)
+        tree = anchors.tree()
+        total = tree.total
         if not total:
             store.refuse(f"all {anchors.count} items of {self.view} have priority zero")
-        slots = anchors.draw_by_priority(count, random)
+        slots = tree.draw(count, random)
         return store.priorities.weigh(slots, total, store.settings.current_beta())
 
     def draw(self, count: int, random: Array | None = None) -> Batch:
@@ -84,51 +90,59 @@ class Reader:
 
     def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
         ring = self.store.known_ring()
-        items, ids, mask = self.gather(ring, self.view.grid(ring, anchors))
+        items, ids, mask = self.gather(ring, self.view.grid(ring.index, anchors))
         if self.store.settings is not None and ids.ndim == 2 and len(ids):
-            self.store.tag(ids, self.view.anchor_is_last)
+            self.store.anchor_columns.note(ids, anchor_column(self.view, ids.shape[1]))
         return items, Info(ids, probabilities, weights, mask)
 
     def gather(self, ring: Ring, grid: Array) -> tuple[Any, Array, Array]:
         """The items, ids and mask of a grid."""
         plan = self._plans.get(grid.shape)
         if plan is None:
-            if len(self._plans) > 64:
+            if len(self._plans) == _MOST_PLANS:
                 self._plans.clear()
-            count, columns = grid.shape
-            outer = self.view.outer(columns)
-            picks = (
-                self.view.picks(ring.layout, columns),
-                Pick(0, *outer, IDS),
-                Pick(0, *outer, MASK),
-            )
-            plan = self._plans[grid.shape] = Plan(ring, picks, count)
+            plan = self._plans[grid.shape] = self._plan(ring, grid)
         items, ids, mask = plan.run(ring, grid)
-        return self.view.finish(items, ring, grid), ids, mask
+        return self.view.finish(items, ring.index, grid), ids, mask
 
-    def refuse_empty(self) -> None:
-        ring = self.store.known_ring()
-        found = (
-            f"none of the {len(ring):,} rows held is that" if len(ring) else "the source is empty"
-        )
-        if self.rule.share != EVERYTHING:
-            found += " in this share of the episodes"
-        full = len(ring) == ring.capacity and ring.oldest
-        fix = f"Raise the capacity of {ring.capacity:,}" if full else "Collect more first"
+    def _plan(self, ring: Ring, grid: Array) -> Plan:
+        time_axis = self.view.time_axis(grid.shape[1])
+        items = self.view.picks(self.view.field_numbers(ring.layout), time_axis)
+        picks = items, Pick(0, time_axis, IDS), Pick(0, time_axis, MASK)
+        return Plan(ring, picks, grid.shape, self.reach.behind)
+
+    def refuse_empty(self) -> NoReturn:
+        index = self.store.known_ring().index
+        if not len(index):
+            found = "the source is empty"
+        elif self.episodes == ALL_EPISODES:
+            found = f"the source holds {counted(len(index), 'row')}"
+        else:
+            found = "this side of the split, or this worker's share of the episodes, has none"
+        is_full = len(index) == index.capacity and index.oldest
+        fix = f"Raise the capacity of {index.capacity:,}" if is_full else "Collect more first"
         if self.store.agent not in (None, LONE_AGENT):
             fix += ", or sample only the other agents with agents=[...]"
         self.store.refuse(
-            f"no valid item for {self.view}: it needs {self.view.needs()}, and {found}. {fix}."
+            f"no valid item for {self.view}. It needs {self.view.needs()}; {found}. {fix}."
         )
 
     def _warn_of_outgrown(self) -> None:
-        if self.rule.end == WHOLE and self.store.known_ring().counters[OUTGROWN]:
+        if self.reach.at_end == WHOLE and self.store.known_ring().index.has_outgrown_episodes:
             warnings.warn(
                 f"{label(self.store.agent)}some episodes outgrew the capacity of "
                 f"{self.store.capacity:,} rows and are left out, which favours short ones. "
                 "Raise the capacity.",
                 stacklevel=2,
             )
+
+
+def anchor_column(view: AnyView, width: int) -> int:
+    """Where the anchors are in a view's `info.ids`."""
+    column = -view.time_axis(width).offset
+    if not 0 <= column < width:
+        raise ValueError(f"ids of width {width} do not hold the anchors of {view}")
+    return column
 
 
 @kernel

@@ -17,10 +17,10 @@ def fold(rewards: Any, discounts: Array, grid: Array, now: int, gamma: float) ->
     table, final = _table(discounts), _like(discounts)
 
     def total(leaf: Array) -> Array:
-        own, result = _table(leaf), _like(leaf)
-        if table.shape[2] not in (1, own.shape[2]):
+        parts, result = _table(leaf), _like(leaf)
+        if table.shape[2] not in (1, parts.shape[2]):
             raise ValueError("n-step returns need one discount a row, or one for each reward")
-        _fold(own, table, grid, now, gamma, result.reshape(-1), final.reshape(-1))
+        _fold(parts, table, grid, now, gamma, result.reshape(-1), final.reshape(-1))
         return result.astype(np.float16) if leaf.dtype == np.float16 else result
 
     summed = total(rewards) if isinstance(rewards, np.ndarray) else optree.tree_map(total, rewards)
@@ -53,12 +53,14 @@ def _fold(
     count, steps, parts = rewards.shape
     for i in range(count):
         for part in range(parts):
-            own = min(part, discounts.shape[2] - 1)
+            discount_part = min(part, discounts.shape[2] - 1)
             earned, factor, discount = 0.0, 1.0, 1.0
             for step in range(steps):
                 if grid[i, now + step] < 0:
                     break
-                earned += factor * rewards[i, step, part] if factor else 0  # Filler may be NaN.
-                discount = factor * discounts[i, step, own]
+                if factor:  # Filler may be NaN.
+                    earned += factor * rewards[i, step, part]
+                discount = factor * discounts[i, step, discount_part]
                 factor = discount * gamma
-            total[i * parts + part], final[i * discounts.shape[2] + own] = earned, discount
+            total[i * parts + part] = earned
+            final[i * discounts.shape[2] + discount_part] = discount

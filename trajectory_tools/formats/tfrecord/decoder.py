@@ -8,22 +8,24 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.formats.tfrecord import sidecar
-from trajectory_tools.formats.tfrecord.encoder import MARKS, MARKS_KEY, VERSION
+from trajectory_tools.formats.tfrecord.encoder import COLUMNS, METADATA_KEY, ROW_INFO_KEY, VERSION
 from trajectory_tools.formats.tfrecord.sidecar import Sidecar
+from trajectory_tools.schema import metadata
+from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
 _JPEG_START = b"\xff\xd8\xff\xe0\x00\x10JFIF"
 
 
-def decode(payloads: Any, kind: Sidecar, fields: tuple[int, ...] | None = None) -> list[Any]:
-    """The leaves `[rows, ...]`, or just these `fields`. Our own files add a last one, the marks."""
-    names, specs = kind.layout.names, kind.layout.specs
+def decode(payloads: Any, described: Sidecar, fields: tuple[int, ...] | None = None) -> list[Any]:
+    """The leaves `[rows, ...]`, or just these `fields`. Our files add one more, the row info."""
+    names, specs = described.layout.names, described.layout.specs
     chosen = range(len(names)) if fields is None else fields
     features = {f"{i}": _feature(specs[i]) for i in chosen if specs[i].size}
     keys = [names[int(i)] for i in features]
-    if kind.ours:
-        features["marks"] = ([len(MARKS)], tf.int64)
-        keys.append(MARKS_KEY)
+    if described.ours:
+        features["row_info"] = ([len(COLUMNS)], tf.int64)
+        keys.append(ROW_INFO_KEY)
     parsed = tf.raw_ops.ParseExampleV2(  # tf.io.parse_example refuses some names that files use.
         serialized=payloads,
         names=tf.constant([], tf.string),
@@ -39,14 +41,14 @@ def decode(payloads: Any, kind: Sidecar, fields: tuple[int, ...] | None = None) 
     )
     found = dict(zip(features, parsed.dense_values))
     count = tf.shape(payloads)[0]
-    leaves = [_leaf(found.get(f"{i}"), specs[i], count, not kind.ours) for i in chosen]
-    if not kind.ours:
+    leaves = [_leaf(found.get(f"{i}"), specs[i], count, not described.ours) for i in chosen]
+    if not described.ours:
         return leaves
     newer = f"the file's format is newer than version {VERSION}. Upgrade trajectory-tools."
     with tf.control_dependencies(
-        [tf.Assert(tf.reduce_all(found["marks"][:, 0] <= VERSION), [newer])]
+        [tf.Assert(tf.reduce_all(found["row_info"][:, 0] <= VERSION), [newer])]
     ):
-        return [*leaves, tf.identity(found["marks"])]
+        return [*leaves, tf.identity(found["row_info"])]
 
 
 def _feature(spec: Spec) -> tuple[list[int], Any]:
@@ -103,23 +105,33 @@ def least_record_bytes(layout: Layout) -> int:
     return sum(spec.size for spec in numbers) + images // 1000
 
 
+def metadata_of(path: str, payload: bytes) -> Metadata:
+    feature = tf.train.Example.FromString(payload).features.feature[METADATA_KEY]
+    try:
+        return metadata.from_json(b"".join(feature.bytes_list.value))
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
 @functools.lru_cache(maxsize=32)
-def _compiled(kind: Sidecar, fields: tuple[int, ...] | None) -> Any:
-    function = tf.function(lambda payloads: decode(payloads, kind, fields), autograph=False)
+def _compiled(described: Sidecar, fields: tuple[int, ...] | None) -> Any:
+    function = tf.function(lambda payloads: decode(payloads, described, fields), autograph=False)
     with tf.init_scope():
         return function.get_concrete_function(tf.TensorSpec([None], tf.string))
 
 
 def to_arrays(
-    path: str, payloads: list[bytes], kind: Sidecar, fields: tuple[int, ...] | None = None
+    path: str, payloads: list[bytes], described: Sidecar, fields: tuple[int, ...] | None = None
 ) -> list[Array]:
     """`decode`, eagerly, with errors that name the file."""
     mismatch = f"{path}: its records do not match its {sidecar.SUFFIX} file"
-    if min(map(len, payloads)) < least_record_bytes(kind.layout):
+    if min(map(len, payloads)) < least_record_bytes(described.layout):
         raise ValueError(f"{mismatch}: they are too short for the shapes in it")
     try:
         with tf.init_scope():
-            return [np.asarray(leaf) for leaf in _compiled(kind, fields)(tf.constant(payloads))]
+            return [
+                np.asarray(leaf) for leaf in _compiled(described, fields)(tf.constant(payloads))
+            ]
     except tf.errors.InvalidArgumentError as error:
         cause = error.message.split("\n\t")[0].splitlines()[-1]
         raise ValueError(f"{mismatch}: {cause}") from None

@@ -85,22 +85,23 @@ class Draft:
 
     def write(self, agent: Hashable, block: Block) -> None:
         """Appends a declared agent's rows, which are sorted by lane."""
-        step = max(_ENCODE_BYTES // (block.layout.row_bytes + 128), 1)
-        for at in range(0, len(block.marks), step):
+        row_bytes = block.layout.nbytes(block.leaves) // max(block.size, 1)
+        step = max(_ENCODE_BYTES // (row_bytes + 128), 1)
+        for at in range(0, block.size, step):
             part = block.take(slice(at, at + step))
             lanes, firsts, counts = np.unique(
-                part.marks["lane"], return_index=True, return_counts=True
+                part.row_info["lane"], return_index=True, return_counts=True
             )
             streams = [self._stream(agent, lane) for lane in lanes.tolist()]
             offsets = np.array([stream.position for stream in streams]) - firsts
-            payloads = encoder.encode(part, np.arange(len(part.marks)) + offsets.repeat(counts))
-            starts = part.marks["flags"] & STARTS != 0
+            payloads = encoder.encode(part, np.arange(part.size) + offsets.repeat(counts))
+            starts = part.row_info["flags"] & STARTS != 0
             for stream, first, stop in zip(streams, firsts.tolist(), (firsts + counts).tolist()):
                 self._extend(agent, stream, payloads[first:stop], starts[first:stop])
         if agent is JOINT:
-            self.joint_rows += len(block.marks)
+            self.joint_rows += block.size
         else:
-            self.rows += len(block.marks)
+            self.rows += block.size
 
     def write_empty(self, agent: Hashable) -> None:
         """Keeps the name and the spec of an agent that has no rows."""

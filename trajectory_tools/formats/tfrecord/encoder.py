@@ -8,21 +8,39 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.formats.tfrecord import sidecar
-from trajectory_tools.schema.rows import Block
+from trajectory_tools.schema import metadata
+from trajectory_tools.schema.rows import HAS_METADATA, WRITERS_FLAGS, Block
 from trajectory_tools.schema.specs import Array
+from trajectory_tools.store import rule
 
 VERSION = 1
-MARKS_KEY = "_trajectory_tools"
-MARKS = ("version", "position", "episode", "step", "peers", "flags")
-"""The extra int64 feature of each row. `position` counts the rows before it in its stream."""
+ROW_INFO_KEY = "_trajectory_tools"
+COLUMNS = ("version", "position", "episode", "step", "peers", "flags")
+"""Of that int64 feature of every row. `position` counts the rows before it in its stream."""
+
+METADATA_KEY = "_trajectory_tools_metadata"
+"""A bytes feature on the first row of an episode that has metadata."""
 
 _Pieces = list[bytes | Array]  # Constant bytes, and uint8 columns [rows, width].
 
 
 def encode(block: Block, positions: Array) -> list[bytes]:
-    count = len(block.marks)
-    marks = [np.full(count, VERSION), positions, *(block.marks[name] for name in MARKS[2:])]
-    entries = _entry(MARKS_KEY, _message(3, _message(1, [_varints(m[:, None]) for m in marks])))
+    flags, tails = block.row_info["flags"] & WRITERS_FLAGS, {}
+    for row in np.flatnonzero(rule.opens_episode(block.row_info)) if block.metadata else ():
+        if values := block.metadata.get(int(block.row_info["episode"][row])):
+            flags[row] |= HAS_METADATA
+            tails[row] = _strings({METADATA_KEY: (metadata.to_json(values).encode(),)})
+    payloads = _payloads(block, positions, flags)
+    for row, tail in tails.items():
+        payloads[row] += tail
+    return payloads
+
+
+def _payloads(block: Block, positions: Array, flags: Array) -> list[bytes]:
+    count, row_info = block.size, block.row_info
+    told = [row_info[name] for name in ("episode", "step", "peers")]
+    columns = [_varints(x[:, None]) for x in (np.full(count, VERSION), positions, *told, flags)]
+    entries = _entry(ROW_INFO_KEY, _message(3, _message(1, list(columns))))
     texts = {}
     for name, spec, leaf in zip(block.layout.names, block.layout.specs, block.leaves):
         if spec.is_text:

@@ -8,15 +8,14 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import names
-from trajectory_tools.formats import registry as formats
+from trajectory_tools.formats import names, registry
 from trajectory_tools.formats.destination import Destination, reported
-from trajectory_tools.formats.occupants import IfExists
-from trajectory_tools.formats.tfrecord import manifest, runs, sidecar
-from trajectory_tools.formats.tfrecord import shards as tfrecord
+from trajectory_tools.formats.format import IfExists
+from trajectory_tools.formats.tfrecord import manifest, runs, shards, sidecar
 from trajectory_tools.formats.tfrecord.draft import SHARD_BYTES, Declared, Draft, Options, State
 from trajectory_tools.formats.tfrecord.manifest import Manifest
 from trajectory_tools.formats.tfrecord.runs import Run
+from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import label
 from trajectory_tools.schema.specs import Layout
 
@@ -44,8 +43,9 @@ class ShardSet:
             raise ValueError(f'compression must be None or "gzip", found {compression!r}')
         if not re.fullmatch(r"[A-Za-z0-9_]*", name):
             raise ValueError(f"a writer's name may have only letters, digits and _, found {name!r}")
-        if min(shard_bytes, 1 if keep_bytes is None else keep_bytes) < 1:
-            raise ValueError("shard_bytes and keep_bytes must be positive")
+        shard_bytes = whole_number("shard_bytes", shard_bytes, most=None)
+        if keep_bytes is not None:
+            keep_bytes = whole_number("keep_bytes", keep_bytes, most=None)
         self.directory, self._name = paths.resolve(directory), name
         self._options = Options(self.directory, name, shard_bytes, keep_bytes, bool(compression))
         self._if_exists, self._is_export = if_exists, is_export
@@ -65,6 +65,11 @@ class ShardSet:
         """As the last transaction that is known to have been committed left it."""
         return self._state.progress
 
+    @property
+    def streams(self) -> int:
+        """How many the folder's writers have begun."""
+        return self._state.manifest.streams
+
     def open(self) -> None:
         """May be called again after `close`. The streams then carry on, in new shards."""
         if self._is_open:
@@ -78,7 +83,7 @@ class ShardSet:
 
     def _open(self) -> None:
         if_exists: IfExists = "append" if self._state.streams else self._if_exists
-        run = self._destination.open(formats.TFRECORD, False, if_exists, self._is_export)
+        run = self._destination.open(registry.TFRECORD, False, if_exists, self._is_export)
         # Numbers never start again, so that an open reader cannot take a new shard for an old one.
         numbered = max(found.streams for found in [self._state.manifest, *run.manifests.values()])
         own = run.manifests.get(self._name)
@@ -124,9 +129,9 @@ class ShardSet:
         """An entry of version 1 is checked against its shard before a checksum vouches for it."""
         if entry.spec is not None:
             return entry
-        shard = tfrecord.examine(paths.join(self.directory, entry.path), entry, salvage=False)
+        shard = shards.examine(paths.join(self.directory, entry.path), entry, salvage=False)
         runs.trim(self.directory, entry)
-        return dataclasses.replace(entry, spec=sidecar.checksum(shard.kind.layout))
+        return dataclasses.replace(entry, spec=sidecar.checksum(shard.sidecar.layout))
 
     def declare(self, agent: Hashable, layout: Layout) -> None:
         """Checks that an agent's rows can be written, and that they match any already there."""

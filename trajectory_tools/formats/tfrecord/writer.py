@@ -13,9 +13,11 @@ import tensorflow as tf
 from trajectory_tools.bridge import in_graph
 from trajectory_tools.formats.tfrecord.draft import SHARD_BYTES, Draft
 from trajectory_tools.formats.tfrecord.shard_set import ShardSet
+from trajectory_tools.schema import episode_ids
 from trajectory_tools.schema.nests import map_leaves
-from trajectory_tools.schema.rows import BREAK, LONE_AGENT, Block, label, whole_episode
-from trajectory_tools.schema.specs import Layout, as_array
+from trajectory_tools.schema.rows import LONE_AGENT, Block, label
+from trajectory_tools.schema.specs import Array, Layout, Nest, as_array, text_bytes
+from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.store import Store
 
 _QUEUE_BYTES = 16 << 20
@@ -46,7 +48,7 @@ class TFRecordWriter:
         compression: str | None = None,
         flush_seconds: float = 5.0,
         name: str = "",
-        metadata: dict[str, Any] | None = None,
+        metadata: Mapping[str, object] | None = None,
     ) -> None:
         self._shards = ShardSet(
             directory,
@@ -55,7 +57,7 @@ class TFRecordWriter:
             shard_bytes=shard_bytes,
             keep_bytes=keep_bytes,
             compression=compression,
-            metadata=metadata,
+            metadata=dict(metadata or {}),
         )
         self._flush_seconds = flush_seconds
         self._queues: dict[Hashable, Store] = {}
@@ -64,17 +66,22 @@ class TFRecordWriter:
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._overdue = self._closed = False
+        self._unpacked_bytes = 0  # Of the strings and metadata that are waiting.
         self._shards.open()
+        # A run that is appended to numbers its episodes from another start, so splits differ.
+        is_first = not name and not self._shards.streams
+        number = 0 if is_first else episode_ids.digest(name, self._shards.streams)
+        self._first_episode_id = episode_ids.first_id(number=number)
         atexit.register(self.close)
 
-    def __call__(self, rows: Any) -> None:
+    def __call__(self, rows: Trajectory | Nest) -> None:
         """Takes a row, or `[lanes, ...]` rows, from a TF-Agents driver."""
         if len(getattr(getattr(rows, "step_type", None), "shape", [0])) == 0:
             lift = (lambda x: as_array(x)[None]) if tf.executing_eagerly() else (lambda x: x[None])
             rows = map_leaves(lift, rows)
         return self.add_batch(rows)
 
-    def add_batch(self, rows: Any, agent: Hashable = LONE_AGENT) -> None:
+    def add_batch(self, rows: Trajectory | Nest, agent: Hashable = LONE_AGENT) -> None:
         """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`."""
         queue = self._queue_for(agent, rows)
         if not tf.executing_eagerly():
@@ -82,23 +89,29 @@ class TFRecordWriter:
         with self._lock:
             ring, leaves = queue.flatten(rows)
             self._make_room(agent, len(leaves[0]))
+            self._count_strings(ring.layout, leaves)
             return queue.add_lanes(ring, leaves)
 
-    def add_episode(self, rows: Any, agent: Hashable = LONE_AGENT) -> None:
-        """Adds `[T, ...]`: one whole episode."""
-        queue = self._queue_for(agent, rows)
-        ring, leaves = queue.flatten(rows)
-        self.add_block(
-            agent, Block(ring.layout, leaves, whole_episode(len(leaves[0])), "episodes", 1)
-        )
+    def add_episode(
+        self,
+        rows: Trajectory | Nest,
+        agent: Hashable = LONE_AGENT,
+        *,
+        metadata: Mapping[str, Nest] | None = None,
+    ) -> None:
+        """Adds `[T, ...]`: one whole episode, as `ReplayBuffer.add_episode` does."""
+        self.add_block(agent, self._queue_for(agent, rows).episode_block(rows, metadata))
 
     def add_block(self, agent: Hashable, block: Block) -> None:
         """How `MultiAgentDriver` writes. If it raises an error, no row of the block was taken."""
         self._check_process()
         with self._lock:
             queue = self._queue(agent, block.layout)
-            self._make_room(agent, min(len(block.marks), queue.capacity))
-            if len(block.marks) <= queue.capacity:
+            self._make_room(agent, min(block.size, queue.capacity))
+            if block.size <= queue.capacity:
+                self._count_strings(block.layout, block.leaves)
+                for values in block.metadata.values():
+                    self._unpacked_bytes += sum(array.nbytes for array in values.values())
                 queue.add_block(block)
                 return
             self.flush()
@@ -109,12 +122,16 @@ class TFRecordWriter:
                 if self._shards.progress is before:  # Or else it came after the commit.
                     raise
             finally:
-                self._withdrawn[agent] = queue.known_ring().written
+                self._withdrawn[agent] = queue.known_ring().index.written
+
+    def _count_strings(self, layout: Layout, leaves: list[Array]) -> None:
+        for field in layout.text_fields:
+            self._unpacked_bytes += text_bytes(leaves[field])
 
     def _pass_through(self, draft: Draft, agent: Hashable, block: Block) -> None:
         """Writes a block that is larger than its queue."""
         queue = self._queues[agent]
-        for start in range(0, len(block.marks), queue.capacity):
+        for start in range(0, block.size, queue.capacity):
             queue.add_block(block.take(slice(start, start + queue.capacity)))
             self._write_queues(draft)
 
@@ -144,6 +161,7 @@ class TFRecordWriter:
                 self._shards.declare(agent, layout)
                 rows = min(max(_QUEUE_BYTES // max(layout.row_bytes, 1), 1024), _QUEUE_ROWS)
                 queue = Store(rows, agent=agent)
+                queue.first_episode_id = self._first_episode_id
                 queue.declare(layout)
                 self._withdrawn[agent], self._queues[agent] = 0, queue
             self._queues[agent].declare(layout)
@@ -163,8 +181,11 @@ class TFRecordWriter:
             queue.refuse(
                 f"a writer takes at most {queue.capacity:,} of these lanes, found {count:,}"
             )
-        waiting = queue.known_ring().written - self._first_waiting(agent, self._shards.progress)
-        if self._overdue or waiting + count > queue.capacity:
+        waiting = queue.known_ring().index.written - self._first_waiting(
+            agent, self._shards.progress
+        )
+        is_full = waiting + count > queue.capacity or self._unpacked_bytes > _QUEUE_BYTES
+        if self._overdue or is_full:
             self.flush()
         if self._timer is None:
             self._timer = threading.Timer(self._flush_seconds, self._flush_on_time)
@@ -188,17 +209,16 @@ class TFRecordWriter:
                 self.close()
                 return
             self._shards.transact(self._write_queues)
-            self._overdue = False
+            self._overdue, self._unpacked_bytes = False, 0
+            for agent, queue in self._queues.items():
+                queue.known_ring().release(self._first_waiting(agent, self._shards.progress))
 
     def _write_queues(self, draft: Draft) -> None:
         for agent, queue in self._queues.items():
             ring = queue.known_ring()
-            ids = np.arange(self._first_waiting(agent, draft.progress), ring.written)
-            block = ring.read(ring.in_stream_order(ids))
-            # A row that left the queue is on disk, so its loss breaks nothing.
-            block.marks["flags"] &= ~np.uint8(BREAK)
-            draft.write(agent, block)
-            draft.progress[agent] = ring.written
+            ids = np.arange(self._first_waiting(agent, draft.progress), ring.index.written)
+            draft.write(agent, ring.read(ring.index.in_stream_order(ids)))
+            draft.progress[agent] = ring.index.written
 
     def close(self) -> None:
         """Flushes, and frees the folder. If it fails, calling it again writes what is left."""
@@ -218,7 +238,7 @@ class TFRecordWriter:
 
     def _has_waiting_rows(self) -> bool:
         return any(
-            queue.known_ring().written > self._first_waiting(agent, self._shards.progress)
+            queue.known_ring().index.written > self._first_waiting(agent, self._shards.progress)
             for agent, queue in self._queues.items()
         )
 

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 import os
 import re
 import warnings
@@ -15,13 +16,16 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from trajectory_tools.formats import episodes
+from trajectory_tools.formats import episode_export, episodic
 from trajectory_tools.formats.episode_export import Export
-from trajectory_tools.formats.episodes import Episode, nested
-from trajectory_tools.formats.registry import OURS
-from trajectory_tools.schema.nests import Path, children, path_name
+from trajectory_tools.formats.episodic import Episode
+from trajectory_tools.formats.format import OURS, Format, WriteRequest
+from trajectory_tools.formats.minari import attributes
+from trajectory_tools.schema import nests
+from trajectory_tools.schema.nests import Path, path_name
 from trajectory_tools.schema.rows import ACTS, label
 from trajectory_tools.schema.specs import Array, Layout, Spec, as_array
+from trajectory_tools.store import step_fields
 
 _UNSUITED = 'Export it with format="rlds" or "tfrecord".'
 
@@ -35,7 +39,7 @@ def _places(layout: Layout) -> dict[int, Path]:
     """Where each leaf is in an episode. Minari has no room for a last row's action and reward,
     nor for discounts, so the infos hold those columns whole."""
     places = {}
-    for i, place in episodes.places(layout, set()).items():
+    for i, place in episode_export.places(layout, set()).items():
         part, place = layout.paths[i][0], tuple(map(_key, place))
         if part == "observation":
             places[i] = ("observations", *place[1:])
@@ -65,20 +69,13 @@ def _column(node: Any, path: Path) -> Array:
     return as_array(node)
 
 
-def _paths(node: Any, path: Path) -> Iterator[Path]:
-    if isinstance(node, dict | tuple) or node is None:
-        for key, child in (children(node) or {}).items():
-            yield from _paths(child, (*path, str(key)))
-    else:
-        yield path
-
-
 def stored_layout(exported: Layout, found: dict[str, Any]) -> Layout | None:
     """An export's layout with this episode's dtypes. None if fields were added, cut or reshaped."""
     visible, specs = _visible_places(exported), list(exported.specs)
     known = {("infos", OURS), *visible.values()}
     for key in ("observations", "actions", "infos"):
-        for path in _paths(found[key], (key,)):
+        for found_path, _ in nests.walk(found[key], (key,), lists_are_leaves=True):
+            path = tuple(map(str, found_path))
             if not any(path[:length] in known for length in range(1, len(path) + 1)):
                 return None
     for i, place in visible.items():
@@ -101,17 +98,15 @@ def _restore(
 ) -> Episode:
     """What Minari shows wins. Our infos add only what it has no room for, while they still fit."""
     count = len(found["rewards"]) + 1
-    leaves = [np.full((count, *s.shape), b"" if s.is_text else 0, s.dtype) for s in layout.specs]
+    leaves = [spec.zeros((count,)) for spec in layout.specs]
     try:
         flags = _column(found, ("infos", OURS, "flags"))
-        for i in places.keys() - visible.keys() | {
-            *layout.under("action"),
-            *layout.under("reward"),
-        }:
+        hidden = places.keys() - visible.keys()
+        for i in hidden.union(layout.under("action"), layout.under("reward")):
             leaves[i][...] = _column(found, places[i]).reshape(leaves[i].shape)
     except (LookupError, TypeError, ValueError):  # The episode was added, cut or extended.
-        episodes.assign(layout, leaves, "discount", np.arange(count), 1)
-        flags = episodes.reframe(layout, leaves, ends_on_action=False)
+        episodic.assign(layout, leaves, "discount", np.arange(count), 1)
+        flags = episodic.reframe(layout, leaves, ends_on_action=False)
 
     is_edited = False
     for i, place in visible.items():
@@ -129,29 +124,28 @@ def _restore(
 
     terminations = np.asarray(found["terminations"]).reshape(count - 1) != 0
     for step in np.flatnonzero(terminations != _terminations(layout, leaves)).tolist():
-        episodes.assign(layout, leaves, "discount", step, int(not terminations[step]))
+        episodic.assign(layout, leaves, "discount", step, int(not terminations[step]))
         is_edited = True
     if is_edited and flags[-1] & ACTS:  # The edit cannot have reached the action that Minari hides.
-        flags = episodes.reframe(layout, leaves, ends_on_action=False)
+        flags = episodic.reframe(layout, leaves, ends_on_action=False)
     rows = np.count_nonzero(flags)  # A row without flags is padding.
     return Episode([leaf[:rows] for leaf in leaves], flags[:rows])
 
 
 def _terminations(layout: Layout, leaves: list[Array]) -> Array:
     """To Minari, only an episode's last step can terminate."""
-    terminations = episodes.stops(layout, leaves)[:-1]
+    terminations = step_fields.stops(layout, leaves)[:-1]
     terminations[:-1] = False
     return terminations
 
 
 def _plain(nest: Any, leaf: Callable[[Any], Any], mapping: Any, sequence: Any) -> Any:
     """Rebuilds a nest from the two containers that spaces have."""
-    if isinstance(nest, dict) or hasattr(nest, "_fields"):
-        items = (nest if isinstance(nest, dict) else nest._asdict()).items()
-        return mapping({_key(k): _plain(child, leaf, mapping, sequence) for k, child in items})
-    if isinstance(nest, tuple):
-        return sequence([_plain(child, leaf, mapping, sequence) for child in nest])
-    return leaf(nest)
+    entries = nests.children(nest)
+    if entries is None:
+        return leaf(nest)
+    rebuilt = {_key(key): _plain(child, leaf, mapping, sequence) for key, child in entries.items()}
+    return sequence(rebuilt.values()) if type(nest) is tuple else mapping(rebuilt)
 
 
 def _values(leaf: Array) -> Any:
@@ -180,53 +174,64 @@ def _space(spec: Spec, text: Any) -> Any:
 def _text_space(export: Export) -> Any:
     """A space that contains every string. Refuses those that HDF5 or Minari would not return."""
     layout, longest, characters = export.layout, 1, {" "}
-    texts = [i for i, spec in enumerate(layout.specs) if spec.is_text]
-    for chain in export.series.chains(whole_streams=True) if texts else ():
-        for block, i in ((block, i) for block in chain for i in texts):
-            for text in set(block.leaves[i].flat):
-                decoded = text.decode(errors="replace")
-                if b"\0" in text or decoded.encode() != text:
+    chains = export.series.chains(whole_streams=True) if layout.text_fields else []
+    for block in itertools.chain(*chains):
+        for field in layout.text_fields:
+            for text in set(block.leaves[field].flat):
+                if not attributes.is_plain_text(text):
                     reason = f"Minari holds only UTF-8 without NUL, found {text[:40]!r}"
-                    raise export.refuse(layout.paths[i], f"{reason}. {_UNSUITED}")
-                longest = max(longest, len(decoded))
-                characters.update(decoded)
+                    raise export.refuse(layout.paths[field], f"{reason}. {_UNSUITED}")
+                longest = max(longest, len(text.decode()))
+                characters.update(text.decode())
     return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)))
 
 
-def write(export: Export) -> None:
+def write(request: WriteRequest, format: Format) -> None:
+    episode_export.write(request, format, _write)
+
+
+def _write(export: Export) -> None:
     spec, text = export.layout.spec, _text_space(export)
     if not isinstance(spec.reward, Spec):
         raise export.refuse(("reward",), f"Minari holds one array of rewards. {_UNSUITED}")
-    for path, own in zip(export.layout.paths, export.layout.specs):
-        if path[0] in ("observation", "action") and (own.dtype.kind == "c" or not own.size):
-            raise export.refuse(path, f"no Gymnasium space holds {own}. {_UNSUITED}")
+    for path, leaf_spec in zip(export.layout.paths, export.layout.specs):
+        if path[0] in ("observation", "action") and (
+            leaf_spec.dtype.kind == "c" or not leaf_spec.size
+        ):
+            raise export.refuse(path, f"no Gymnasium space holds {leaf_spec}. {_UNSUITED}")
     space = functools.partial(_space, text=text)
     both = [
         _plain(part, space, spaces.Dict, spaces.Tuple) for part in (spec.observation, spec.action)
     ]
     data = os.path.join(export.directory, "data")
     storage = MinariStorage.new(data, *both, data_format="hdf5", jpeg_encoding=False)
-    storage.update_episodes(_buffers(export))
+    by_episode: list[dict[str, Any]] = []
+    storage.update_episodes(_buffers(export, by_episode))
+    if any(by_episode):
+        storage.update_episode_metadata(by_episode)
     name = re.sub(r"[^-\w]", "_", export.name)
     name = name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
     notes = {"dataset_id": name, "minari_version": minari.__version__, OURS: export.notes()}
     storage.update_metadata(notes)
 
 
-def _buffers(export: Export) -> Iterator[Any]:
+def _buffers(export: Export, by_episode: list[dict[str, Any]]) -> Iterator[Any]:
+    """Also adds the attributes of each episode to the list."""
     layout, places = export.layout, _places(export.layout)
     hidden: collections.Counter[str] = collections.Counter()
 
     def terminates_on_action(episode: Episode) -> bool:
-        return bool(episode.flags[-1] & ACTS and episodes.stops(layout, episode.leaves)[-1])
+        return bool(episode.flags[-1] & ACTS and step_fields.stops(layout, episode.leaves)[-1])
 
     def fits(episode: Episode) -> bool:
-        empty = len(episode.flags) == 1 and not terminates_on_action(episode)
-        hidden["rows are left out, as each is all that is known of its episode"] += empty
-        return not empty
+        if len(episode.flags) == 1 and not terminates_on_action(episode):
+            hidden["rows are left out, as each is all that is known of its episode"] += 1
+            return False
+        return True
 
     for episode, _ in export.episodes(fits):
-        leaves, flags = episode
+        leaves, flags, metadata = episode
+        by_episode.append(attributes.of(metadata))
         if terminates_on_action(episode):  # Nothing bootstraps from the repeated observation.
             leaves = [np.concatenate([leaf, leaf[-1:]]) for leaf in leaves]
             flags = np.append(flags, np.uint8(0))
@@ -242,8 +247,8 @@ def _buffers(export: Export) -> Iterator[Any]:
             rewards=rows.reward[:-1],
             terminations=terminations,
             truncations=truncations,
-            infos=nested(infos | {(OURS, "flags"): flags}),
+            infos=nests.from_paths(infos | {(OURS, "flags"): flags}),
         )
-    if told := "; ".join(f"{count:,} {what}" for what, count in hidden.items() if count):
+    if told := "; ".join(f"{count:,} {what}" for what, count in sorted(hidden.items())):
         message = f'in the Minari export, {told}. format="rlds" holds every row as a step.'
         warnings.warn(label(export.agent) + message, stacklevel=2)

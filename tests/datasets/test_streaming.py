@@ -1,0 +1,30 @@
+import pytest
+import tensorflow as tf
+
+import trajectory_tools as tt
+from tests.twin import episode, stack
+from trajectory_tools import datasets
+
+POOL_ROWS, ROW_BYTES = 90, 92
+
+
+def lengths_streamed(longest, batch_size, folder):
+    buffer, lengths = tt.ReplayBuffer(), [longest if n % 7 == 3 else 4 for n in range(40)]
+    for number, length in enumerate(lengths):
+        buffer.add_episode(stack(episode(1000 * number, [1] * (length - 1), True)))
+    tt.export(buffer, folder)
+    batches = datasets.single_pass(
+        folder, tt.Episodes(), batch_size, memory_budget=POOL_ROWS * ROW_BYTES
+    )
+    assert [length for _, info in batches for length in info.mask.numpy().sum(axis=1)] == lengths
+
+
+@pytest.mark.parametrize("longest", [29, 65, 85, 90])
+def test_every_episode_that_fits_in_the_pool_is_given(longest, tmp_path):
+    lengths_streamed(longest, 1, tmp_path)
+
+
+@pytest.mark.parametrize(("longest", "batch_size", "what"), [(91, 1, "episode"), (85, 4, "batch")])
+def test_what_does_not_fit_is_an_error(longest, batch_size, what, tmp_path):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"one {what}.*memory_budget"):
+        lengths_streamed(longest, batch_size, tmp_path)

@@ -1,0 +1,89 @@
+"""`episode_table`: a source's episodes as NumPy columns."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from trajectory_tools.formats.format import ReadOptions
+from trajectory_tools.formats.last_rows import LastRows
+from trajectory_tools.schema.specs import TEXT, Array
+from trajectory_tools.sources.source import Part, Source
+from trajectory_tools.store import episodes
+from trajectory_tools.store.episodes import EpisodeTable
+
+Columns = dict[str, Array]
+_RLDS_PREFIX = "episode_metadata/"
+
+
+def episode_table(
+    source: Source | Part,
+    *,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> Columns | dict[Hashable, Columns]:
+    """A dict of columns with one line an episode, oldest first. For several agents, one for each.
+
+    The columns are `id`, `length` in real actions, `total_reward`, `ending`, and `metadata/<name>`
+    for each value that some episode has. `ending` is "terminated" or "truncated" for a whole
+    episode, "open" for the newest of a stream while it is unfinished, and otherwise "cut". The
+    keywords are those of `Files`.
+    """
+    found = Part.of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    tables = {agent: _columns(series.episodes()) for agent, series in found.items()}
+    return tables if len(tables) > 1 else next(iter(tables.values()))
+
+
+def _columns(table: EpisodeTable) -> Columns:
+    columns = {name: table.lines[name].copy() for name in ("id", "length", "total_reward")}
+    columns["ending"] = episodes.endings(table.lines)
+    by_line = [table.metadata.get(episode, {}) for episode in columns["id"].tolist()]
+    names = sorted(set().union(*by_line))
+    for name in names:
+        column = columns[f"metadata/{name}"] = _column([values.get(name) for values in by_line])
+        short = name.removeprefix(_RLDS_PREFIX)
+        if short not in names:
+            columns[f"metadata/{short}"] = column
+    return columns
+
+
+def _column(values: list[Array | None]) -> Array:
+    """Values that differ in shape or type, or that some episodes lack, are objects and None."""
+    arrays = [None if value is None else _decoded(value) for value in values]
+    present = [array for array in arrays if array is not None]
+    forms = {(array.shape, array.dtype.kind) for array in present}
+    is_numbers = all(kind in "bif" for _, kind in forms) and len({s for s, _ in forms}) == 1
+    if len(present) == len(arrays) and (len(forms) == 1 or is_numbers):
+        return np.stack(present)
+    column = np.full(len(arrays), None, object)
+    for line, array in enumerate(arrays):
+        if array is not None:
+            column[line] = array if array.ndim else array.item()
+    return column
+
+
+def _decoded(array: Array) -> Array:
+    """Strings as `str`, unless they are not UTF-8."""
+    if array.dtype != TEXT:
+        return array
+    try:
+        return np.array([text.decode() for text in array.flat], object).reshape(array.shape)
+    except UnicodeDecodeError:
+        return array
+
+
+def numbers(tables: Mapping[Hashable, EpisodeTable]) -> dict[Hashable, Array]:
+    """Counts episodes from 0, oldest first. Agents that played together share a number.
+
+    Only a driver's ids say who played together. Other episodes are matched by their order.
+    """
+    keys = {}
+    for agent, table in tables.items():
+        keys[agent] = table.lines["id"].copy()
+        is_plain = keys[agent] < 0
+        keys[agent][is_plain] = -1 - np.arange(is_plain.sum())
+    every = np.concatenate(list(keys.values()))
+    distinct, firsts = np.unique(every, return_index=True)
+    as_they_come = np.argsort(firsts)
+    ranks = np.argsort(as_they_come[episodes.order_of(distinct[as_they_come])])
+    return {agent: ranks[np.searchsorted(distinct, ids)] for agent, ids in keys.items()}

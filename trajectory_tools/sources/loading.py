@@ -1,0 +1,60 @@
+"""`load`: files into buffers."""
+
+import os
+from collections.abc import Hashable, Mapping
+
+from trajectory_tools.buffers.agent_buffers import AgentBuffers
+from trajectory_tools.buffers.replay_buffer import ReplayBuffer
+from trajectory_tools.formats.format import ReadOptions
+from trajectory_tools.formats.last_rows import LastRows
+from trajectory_tools.formats.series import Series
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.sources.files import Files, Location
+from trajectory_tools.sources.source import Part
+from trajectory_tools.store.priorities import Prioritized
+
+
+def load(
+    path: Files | Location,
+    *,
+    capacity: float | None = None,
+    seed: int | None = 0,
+    priorities: Prioritized | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> ReplayBuffer | AgentBuffers:
+    """Reads files into `AgentBuffers` if they hold several agents, and else a `ReplayBuffer`.
+
+    The capacity is just enough, unless a larger one is given. `seed`, `priorities` and `directory`
+    are those of the buffer, and the rest those of `Files`.
+    """
+    files = Part.all_of(path, ReadOptions(salvage, last_rows, split)).whole
+    if not isinstance(files, Files):
+        raise TypeError(f"expected a path or tt.Files, found {path!r}")
+    needed = rows_needed(files.series)
+    if capacity is not None and whole_number("capacity", capacity) < needed:
+        raise ValueError(
+            f"the files hold {needed:,} rows, and a capacity of {capacity:,} would lose some. "
+            "Raise it, or stream the files with datasets.sample."
+        )
+    buffers = AgentBuffers(capacity or needed, seed, priorities=priorities, directory=directory)
+    fill(buffers, files.series)
+    return buffers if len(files.agents) > 1 else buffers[files.agents[0]]
+
+
+def rows_needed(found: Mapping[Hashable, Series]) -> int:
+    return max(1, *(series.rows for series in found.values()))
+
+
+def fill(buffers: AgentBuffers, found: Mapping[Hashable, Series]) -> None:
+    for agent, series in found.items():
+        store, chains = buffers.store_for(agent), series.chains(whole_streams=True)
+        ring = store.declare(series.layout)
+        for lane, chain in enumerate(chains):
+            for block in chain:
+                block.row_info["lane"] = lane
+                store.add_block(block._replace(writer="files", lanes=len(chains)))
+        if ring.index.oldest or (series.rows and not len(store)):
+            store.refuse("the files have changed since they were opened. Open them again.")

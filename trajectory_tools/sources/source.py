@@ -1,0 +1,141 @@
+"""Buffers and files as one kind of thing."""
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from trajectory_tools.buffers.replay_buffer import ReplayBuffer
+from trajectory_tools.buffers.saveable import Saveable
+from trajectory_tools.formats.format import ReadOptions
+from trajectory_tools.formats.series import OUTLINE, Chain, Series
+from trajectory_tools.formats.tfrecord import records
+from trajectory_tools.schema.rows import BREAK, JOINT
+from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.sources.files import Files, Location
+from trajectory_tools.store.filters import ALL_EPISODES, EpisodeFilter
+from trajectory_tools.store.store import Store
+
+Source = ReplayBuffer | Mapping[Any, ReplayBuffer] | Files | Location
+"""A buffer, `AgentBuffers` or a dict of buffers, `Files`, or what `Files` takes."""
+
+_NO_OPTIONS = ReadOptions()
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Some or all of a source's episodes. `datasets.split` makes these."""
+
+    whole: Files | dict[Hashable, Store]
+    episodes: EpisodeFilter = ALL_EPISODES
+
+    @classmethod
+    def of(cls, source: "Source | Part", options: ReadOptions = _NO_OPTIONS) -> "Part":
+        if not isinstance(source, Part | Files | Saveable | Mapping):
+            return cls(Files(source, **options._asdict()))
+        refuse_options(options)
+        if isinstance(source, Part):
+            return source
+        return cls(source if isinstance(source, Files) else _stores_of(source))
+
+    @classmethod
+    def all_of(cls, source: Source, options: ReadOptions = _NO_OPTIONS) -> "Part":
+        """For the calls that cannot take a side of a split."""
+        if isinstance(source, Part):
+            raise TypeError("this takes a whole source, and not one side of datasets.split")
+        return cls.of(source, options)
+
+    @property
+    def agents(self) -> list[Hashable]:
+        found = self.whole.series if isinstance(self.whole, Files) else self.whole
+        return [agent for agent in found if agent is not JOINT]
+
+    def series(self) -> dict[Hashable, Series]:
+        """The rows of each agent, and of the joint stream if there is one."""
+        if isinstance(self.whole, Files):
+            found = self.whole.series
+        else:
+            found = {agent: _StoredSeries(store) for agent, store in self.whole.items()}
+        if self.episodes == ALL_EPISODES:
+            return found
+        return {agent: _FilteredSeries(series, self.episodes) for agent, series in found.items()}
+
+    def agents_series(self) -> dict[Hashable, Series]:
+        return {agent: series for agent, series in self.series().items() if agent is not JOINT}
+
+
+def _stores_of(source: Saveable | Mapping[Any, ReplayBuffer]) -> dict[Hashable, Store]:
+    if isinstance(source, Saveable):
+        stores = source.stores()
+    elif all(isinstance(buffer, ReplayBuffer) for buffer in source.values()):
+        stores = {agent: buffer.store for agent, buffer in source.items()}
+    else:
+        raise TypeError("a mapping is a source only if its values are tt.ReplayBuffer")
+    if not stores:
+        raise ValueError("the buffers are empty and know no agent yet. Construct the driver first.")
+    return stores
+
+
+def refuse_options(options: ReadOptions) -> None:
+    """For a source that is not a path, where they would have no effect."""
+    if given := [name for name, value in options._asdict().items() if value]:
+        raise TypeError(
+            f"unexpected argument {', '.join(given)}. The options of tt.Files apply only where "
+            "the source is a path; otherwise use tt.Files(path, ...) as the source."
+        )
+
+
+class _StoredSeries(Series):
+    def __init__(self, store: Store) -> None:
+        self._store, self.layout = store, store.known_ring().layout
+
+    @property
+    def rows(self) -> int:  # type: ignore[override]
+        return len(self._store)
+
+    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return self._chains(None)
+
+    def outline(self) -> list[Chain]:
+        outline = self.layout.only(*OUTLINE)
+        return self._chains(outline if outline.specs else None)
+
+    def _chains(self, layout: Layout | None) -> list[Chain]:
+        with self._store.lock:
+            ring = self._store.known_ring()
+            streams = ring.index.streams()
+            row_bytes = ring.nbytes // max(len(ring), 1) if layout is None else layout.row_bytes
+        at_once = max(records.CHUNK_BYTES // (row_bytes + 64), 1)
+        return [self._read(ids, at_once, layout) for ids in streams]
+
+    def _read(self, ids: Array, at_once: int, layout: Layout | None) -> Chain:
+        has_gap = True
+        for start in range(0, len(ids), at_once):
+            with self._store.lock:
+                ring, wanted = self._store.known_ring(), ids[start : start + at_once]
+                held = wanted[(wanted >= ring.index.oldest) & (wanted < ring.index.written)]
+                block, is_linked = ring.read(held, layout), ring.index.is_linked_back(held)
+            has_gap |= len(held) < len(wanted)  # Overwritten since reading began.
+            if len(held):
+                is_linked[0] &= not has_gap
+                has_gap = False
+                block.row_info["flags"][~is_linked] |= BREAK
+                block.row_info["lane"] = 0
+                yield block._replace(lanes=1)
+
+
+class _FilteredSeries(Series):
+    def __init__(self, whole: Series, episodes: EpisodeFilter) -> None:
+        self._whole, self._episodes = whole, episodes
+        self.layout, self.rows = whole.layout, whole.rows
+
+    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return [self._kept(chain) for chain in self._whole.chains(whole_streams, as_written)]
+
+    def outline(self) -> list[Chain]:
+        return [self._kept(chain) for chain in self._whole.outline()]
+
+    def _kept(self, chain: Chain) -> Chain:
+        for block in chain:
+            is_kept = self._episodes.mask(block.row_info["episode"])
+            if is_kept.any():
+                yield block.take(is_kept)

@@ -1,0 +1,64 @@
+"""Which column of `info.ids` holds the anchors, whose priorities an update sets."""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+
+from trajectory_tools.schema.specs import Array
+
+_MOST_BATCHES = 1024
+_MOST_IDS = 1 << 17
+
+
+class _Drawn(NamedTuple):
+    column: int
+    ids: Array
+
+
+class AnchorColumns:
+    """The width of the ids nearly always tells which view they came from.
+
+    But `Windows(3)` and `Steps(3)` are as wide as each other, and may even give the same rows. So
+    the latest batches are remembered, and an update is matched with the one that it is for.
+    """
+
+    def __init__(self, by_width: dict[int, set[int]] | None = None) -> None:
+        self.by_width = by_width or {}
+        self._latest = collections.deque[_Drawn]()
+        self._size = 0
+
+    def note(self, ids: Array, column: int) -> None:
+        self.by_width.setdefault(ids.shape[1], set()).add(column)
+        self._latest.append(_Drawn(column, ids.copy()))
+        self._size += ids.size
+        while len(self._latest) > _MOST_BATCHES or (
+            len(self._latest) > 8 and self._size > _MOST_IDS
+        ):
+            self._size -= self._latest.popleft().ids.size
+
+    def find(self, ids: Array) -> int:
+        columns = self.by_width.get(ids.shape[1], set())
+        if len(columns) == 1:
+            return next(iter(columns))
+        items = ids[ids[:, 0] >= 0]  # A mixture's other sources have the id -1.
+        if ids.shape[1] == 1 or not len(items):
+            return 0
+        batches = [drawn for drawn in self._latest if drawn.ids.shape[1] == ids.shape[1]]
+        for drawn in reversed(batches):
+            if np.array_equal(drawn.ids, items):
+                return drawn.column
+        lines = _lines(items)
+        supersets = [drawn for drawn in batches if lines <= _lines(drawn.ids)]
+        shuffled = [drawn for drawn in supersets if len(drawn.ids) == len(items)]
+        columns = {drawn.column for drawn in shuffled[-1:] or supersets}
+        if len(columns) != 1:
+            raise ValueError(
+                f"cannot tell which view these ids of width {ids.shape[1]} came from, and so which "
+                "of their rows has the priority. Pass it, as in view=tt.Windows(4)."
+            )
+        return columns.pop()
+
+
+def _lines(ids: Array) -> set[tuple[int, ...]]:
+    return set(map(tuple, ids.tolist()))

@@ -1,0 +1,45 @@
+import dataclasses
+
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.trajectories import Trajectory
+from trajectory_tools.store import grids
+from trajectory_tools.store.anchors import WHOLE, Reach
+from trajectory_tools.store.index import RowIndex
+from trajectory_tools.views.view import View
+
+
+@dataclasses.dataclass(frozen=True)
+class Episodes(View[Trajectory]):
+    """`Trajectory [B, T]`: whole episodes with their boundary row, padded on the right.
+
+    T is `max_length`, which counts rows, or else the length of the batch's longest episode.
+    Padding repeats the last row as a LAST row with reward 0 and discount 0.
+    """
+
+    max_length: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_length is not None:
+            self._set("max_length", whole_number("max_length", self.max_length))
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.max_length is None
+
+    def reach(self) -> Reach:
+        return Reach(behind=0, ahead=0, at_end=WHOLE)
+
+    def needs(self) -> str:
+        return "a finished episode that fits in the capacity"
+
+    def grid(self, index: RowIndex, anchors: Array) -> Array:
+        longest = grids.longest_episode(index, anchors)
+        length = self.max_length or longest
+        if longest > length:
+            raise ValueError(
+                f"an episode has {longest} rows, its boundary row included, and max_length is "
+                f"{length}. Raise max_length, or leave it out."
+            )
+        return grids.spread(index, anchors, behind=0, ahead=length - 1)

@@ -1,0 +1,139 @@
+import dataclasses
+from typing import Any
+
+import numpy as np
+import optree
+
+from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding, whole_number
+from trajectory_tools.schema.rows import ACTS, ENDS, LAST, TERMINAL
+from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Trajectory, Transition
+from trajectory_tools.store import grids
+from trajectory_tools.store.anchors import SHORTEN, Reach
+from trajectory_tools.store.gather import BLANK, REPEAT, ZEROS, Span
+from trajectory_tools.store.index import RowIndex
+from trajectory_tools.store.native import kernel
+from trajectory_tools.views import frames, returns
+from trajectory_tools.views.view import View, pick, step_types_of
+
+_ANCHOR = Span(0)
+_TERMINATES_ON_ACTION = ACTS | ENDS | TERMINAL
+
+
+@dataclasses.dataclass(frozen=True)
+class Transitions(View[Transition]):
+    """TF-Agents `Transition [B]`, from each real action to the observation k steps later.
+
+    k is `n_step`, or less at an episode's end. With rewards r and discounts d from the action on:
+
+        reward   = sum over i < k of gamma**i * d[0] * ... * d[i-1] * r[i]
+        discount = gamma**(k-1) * d[0] * ... * d[k-1]
+
+    The agent applies one more gamma, and its gamma must equal this one. With `history`, both
+    observations are their last frames `[B, history, ...]`, padded as `Windows` pads them;
+    `join_channels` moves that axis into the last.
+    """
+
+    n_step: int = 1
+    gamma: float | None = None
+    history: int | None = None
+    pad: Padding = dataclasses.field(default="repeat", kw_only=True)
+    join_channels: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set("n_step", whole_number("n_step", self.n_step, most=MOST_STEPS))
+        check_padding(self.pad)
+        if self.history is not None or self.join_channels:
+            self._set("history", whole_number("history", self.history, most=MOST_STEPS))
+        if self.gamma is None and self.n_step > 1:
+            raise ValueError("n_step > 1 needs gamma: pass the agent's, as in gamma=0.99")
+        if self.gamma is not None and not 0 <= self.gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, found {self.gamma}")
+
+    def reach(self) -> Reach:
+        return Reach(behind=(self.history or 1) - 1, ahead=self.n_step, at_end=SHORTEN)
+
+    def needs(self) -> str:
+        action = "an action" if self.history in (None, 1) else "an action with its history"
+        if self.n_step == 1:
+            return f"{action} and its next observation"
+        return f"{action} and the observation {self.n_step} steps later, or at its episode's end"
+
+    def grid(self, index: RowIndex, anchors: Array) -> Array:
+        """The next observation's history stands in extra columns, as k differs between items."""
+        frame_count = self.history or 1
+        if frame_count == self.n_step == 1:
+            return grids.spread(index, anchors, 0, 1)
+        grid = grids.spread(index, anchors, frame_count - 1, self.n_step, spare=frame_count)
+        _add_next_history(grid, frame_count, self.n_step, index.entries)
+        return grid
+
+    def time_axis(self, columns: int) -> Span:
+        return _ANCHOR
+
+    def picks(self, rows: Any, time_axis: Span) -> Any:
+        if not isinstance(rows, Trajectory):
+            raise TypeError(f"Transitions needs Trajectory rows, found {type(rows).__name__}")
+        behind = self.reach().behind
+        next_first = 1 if (behind, self.n_step) == (0, 1) else self.n_step + 1
+        padding = BLANK if self.pad == "zeros" and behind else REPEAT
+        steps_taken = Span(0, self.n_step) if self.n_step > 1 else _ANCHOR
+        return Transition(
+            TimeStep(
+                step_type=pick(rows.step_type, _ANCHOR),
+                reward=pick(rows.reward, _ANCHOR, ZEROS),
+                discount=pick(rows.discount, _ANCHOR, ZEROS),
+                observation=pick(rows.observation, Span(-behind, self.history), padding),
+            ),
+            PolicyStep(pick(rows.action, _ANCHOR), (), pick(rows.policy_info, _ANCHOR)),
+            TimeStep(
+                step_type=pick(rows.step_type, Span(next_first + behind)),
+                reward=pick(rows.reward, steps_taken),
+                discount=pick(rows.discount, steps_taken),
+                observation=pick(rows.observation, Span(next_first, self.history), padding),
+            ),
+        )
+
+    def finish(self, items: Transition, index: RowIndex, grid: Array) -> Transition:
+        has_real_ends = index.has_real_ends
+        if self.n_step == 1 and not self.join_channels and not has_real_ends:
+            return items
+        step, action, next_step = items
+        anchor = (self.history or 1) - 1
+        if has_real_ends:
+            step.step_type[:] = step_types_of(index.at(grids.rows_of(grid[:, anchor]))["flags"])
+            reached = index.at(grids.rows_of(grid[:, -1]))["flags"]
+            is_past_end = (grid[:, anchor + self.n_step] < 0) & (reached & TERMINAL != 0)
+            next_step.step_type[:] = np.where(is_past_end, LAST, step_types_of(reached))
+        if self.n_step > 1:
+            reward, discount = returns.fold(
+                next_step.reward, next_step.discount, grid, anchor, float(self.gamma or 0)
+            )
+            next_step = TimeStep(next_step.step_type, reward, discount, next_step.observation)
+        if self.join_channels:
+            step, next_step = _with_joined_channels(step), _with_joined_channels(next_step)
+        return Transition(step, action, next_step)
+
+
+def _with_joined_channels(step: TimeStep) -> TimeStep:
+    return step._replace(observation=optree.tree_map(frames.join_channels, step.observation))
+
+
+@kernel
+def _add_next_history(grid: Array, history: int, steps: int, entries: Array) -> None:
+    """Finishes a grid of `history` columns, `steps` more, and `history` spare ones.
+
+    The spare columns get the history of the furthest row reached. That row's own action is not
+    part of the transition, so it becomes padding, unless the episode terminates on it.
+    """
+    for i in range(len(grid)):
+        reached = history - 1
+        while reached < history - 1 + steps and grid[i, reached + 1] >= 0:
+            reached += 1
+        for j in range(history):
+            grid[i, history + steps + j] = grid[i, reached - history + 1 + j]
+        if reached < history - 1 + steps:
+            flags = entries[grid[i, reached] % len(entries)].flags
+            if flags & _TERMINATES_ON_ACTION != _TERMINATES_ON_ACTION:
+                grid[i, reached] = ~grid[i, reached]
