@@ -233,7 +233,7 @@ def memory(small: Workload, image: Workload) -> Iterator[Case]:
 
 def _growth(title: str, unit: str, target: float, base: Entry, **grown: object) -> Case:
     ours = replace(base, options=base.options | grown)
-    limit = replace(base, contestant="ours at a tenth")
+    limit = replace(base, contestant="ours at the smaller size")
     return Case(f"Growth, {title}", unit, target, [ours], limit=limit, against_limit=True)
 
 
@@ -241,6 +241,9 @@ def growth(small: Workload, image: Workload) -> Iterator[Case]:
     load = replace(small, lanes=64)
     base = entry("ours.buffers.transitions", load=load)
     yield _growth("10x the rows", "batches/s", 1 / 1.5, base, load=load.resized(10 * load.capacity))
+    base = entry("ours.buffers.episodes_while_adding", load=load.resized(load.capacity // 10))
+    grown = load.resized(10 * load.capacity)
+    yield _growth("100x the rows, Episodes after each tick", "batches/s", 1 / 1.5, base, load=grown)
     base = entry("ours.collect.many_agents", agents=4)
     yield _growth("4 to 40 agents", "agent steps/s", 1, base, agents=40)
     base = entry("ours.files.shards", load=small.one_lane(), count=10)

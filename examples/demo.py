@@ -140,7 +140,7 @@ def main():
         driver = collectors.MultiAgentDriver(env, policies, seed=seed + 2000)
         scores[name] = team_returns(driver.run(episodes=100, progress=False))
     print("Mean return over 100 fresh episodes, with its standard error:")
-    errors = {name: own.std(ddof=1) / np.sqrt(len(own)) for name, own in scores.items()}
+    errors = {name: one.std(ddof=1) / np.sqrt(len(one)) for name, one in scores.items()}
     for name, returns in scores.items():
         lead = (returns.mean() - scores["random"].mean()) / np.hypot(errors[name], errors["random"])
         against = "" if name == "random" else f"  ({lead:+.1f} standard errors against random)"

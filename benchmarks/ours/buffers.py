@@ -79,3 +79,15 @@ def memory(load: Workload, stacks: bool) -> Work:
         return buffer
 
     return footprint(fill_and_sample, load.capacity)
+
+
+def episodes_while_adding(load: Workload) -> Work:
+    """One episode drawn after each tick."""
+    buffer, view = _fill(load), tt.Episodes()
+    add_tick = _add_tick(load, buffer)
+
+    def step():
+        add_tick()
+        return buffer.sample(view, 1)
+
+    return Work(rate(step), Delivery(int(step()[1].mask.sum())))

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from trajectory_tools.bridge import internals
 from trajectory_tools.collectors.policies.bound import Graph
-from trajectory_tools.collectors.policies.rewriting import seeded
+from trajectory_tools.collectors.policies.rewriting import RANDOM_OPS, seeded
 from trajectory_tools.schema.specs import Array
 
 _SEED_BYTES = 8
@@ -73,7 +73,7 @@ class CompiledCall:
                 lambda raw: self._trace(raw, inputs), jit_compile=jit, autograph=False
             )
             traced = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
-            call = internals.direct_call(traced)
+            call = internals.direct_call(traced, unwanted=RANDOM_OPS)
             result = call(packed)
             self._call = call  # Only once it is known to work.
             return result

@@ -15,7 +15,7 @@ _STATELESS = {
     "TruncatedNormal": ("StatelessTruncatedNormal", ["shape"]),
     "Multinomial": ("StatelessMultinomial", ["logits", "num_samples"]),
 }
-_RANDOM = {*_STATELESS, "RandomUniformInt"}
+RANDOM_OPS = {*_STATELESS, "RandomUniformInt"}
 
 
 def rewriting(replace: Callable[[str, Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
@@ -42,7 +42,7 @@ def seeded(seed: Any) -> contextlib.AbstractContextManager[None]:
 
     def replace(op_type: str, inputs: Any, output: Any) -> Any:
         nonlocal count
-        if op_type not in _RANDOM:
+        if op_type not in RANDOM_OPS:
             return None
         count += 1
         if op_type == "RandomUniformInt":

@@ -6,7 +6,9 @@ which `tests/bridge/test_internals.py` has passed.
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+import weakref
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -24,16 +26,27 @@ def encode_specs(specs: Any) -> bytes:
     return bytes(nested_structure_coder.encode_structure(specs).SerializeToString())
 
 
-def direct_call(function: Any) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Runs a concrete function of one tensor. The public call makes a tick 30% slower."""
-    captured = function.captured_inputs
+def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[tf.Tensor], tf.Tensor]:
+    """Runs a concrete function of one tensor. The public call makes a tick 30% slower.
 
-    def call(argument: tf.Tensor) -> tf.Tensor:
-        (output,) = execute.execute(
-            function.name, 1, [argument, *captured], None, context.context()
-        )
+    Ops of the `unwanted` types are dropped if nothing reads them. XLA would still run random ones,
+    which makes a tick of exploring policies over a tenth slower.
+    """
+    definition = copy.deepcopy(function.function_def)
+    definition.signature.name += "_direct"
+    inputs = [name for node in definition.node_def for name in node.input]
+    used = {name.lstrip("^").split(":")[0] for name in [*inputs, *definition.control_ret.values()]}
+    kept = [node for node in definition.node_def if node.op not in unwanted or node.name in used]
+    del definition.node_def[:]
+    definition.node_def.extend(kept)
+    name, captured = definition.signature.name, function.captured_inputs
+    context.context().add_function_def(definition)
+
+    def call(argument: tf.Tensor, keep_alive: Any = function) -> tf.Tensor:
+        (output,) = execute.execute(name, 1, [argument, *captured], None, context.context())
         return output
 
+    weakref.finalize(call, context.remove_function, name).atexit = False
     return call
 
 

@@ -58,5 +58,5 @@ def has_value(nest: Any, count: int) -> Array:
     found = np.zeros(count, bool)
     for _, leaf in nests.walk(nest):
         is_set = leaf.astype(bool) & (leaf == leaf)
-        found |= is_set.any(axis=tuple(range(1, leaf.ndim)))
+        found |= is_set if leaf.ndim == 1 else is_set.any(axis=tuple(range(1, leaf.ndim)))
     return found

@@ -132,11 +132,11 @@ class Stream:
         self._newest = np.zeros(1, NEWEST_ROW)
 
     def settled(self, blocks: Iterable[tuple[Block, Array | None]]) -> Iterator[Block]:
-        """The blocks with their final ids and flags. Each waits until the next row is known.
+        """The blocks with their final ids and flags.
 
         With a block may come the step types `[2, rows]` that count in place of its own.
         """
-        waiting: Block | None = None
+        waiting: Block | None = None  # A block whose last flags depend on the next row.
         metadata: dict[int, Metadata] = {}
         for block, step_types in blocks:
             if not block.size:
@@ -144,7 +144,7 @@ class Stream:
             if step_types is None:
                 step_types = step_fields.step_types(block)
             stops = step_fields.stops(block.layout, block.leaves)
-            before, self.next_id = _settle(
+            before, self.next_id, is_final = _settle(
                 self._newest, block.row_info, step_types, stops, self.next_id
             )
             if waiting is not None:
@@ -155,22 +155,20 @@ class Stream:
             carried = {opening: metadata[opening]} if opening in metadata else {}
             metadata = carried | dict(block.metadata)
             waiting = block._replace(metadata=metadata)
+            if is_final:
+                yield waiting
+                waiting = None
         if waiting is not None:
-            if self._is_followed and _newest_is_over(self._newest):
+            if self._is_followed:
                 waiting.row_info["flags"][-1] |= ENDS
             yield waiting
 
 
 @kernel
-def _newest_is_over(state: Array) -> bool:
-    return _is_over(state[0])
-
-
-@kernel
 def _settle(
     state: Array, row_info: Array, step_types: Array, stops: Array, next_id: int
-) -> tuple[int, int]:
-    """Returns the flags of the row before these, and the next id."""
+) -> tuple[int, int, bool]:
+    """Returns the flags of the row before these, the next id, and whether the last flags stand."""
     newest, before_first = state[0], 0
     for i in range(len(row_info)):
         row = row_info[i]
@@ -182,4 +180,4 @@ def _settle(
         if row.flags & UNNUMBERED and newest.episode == next_id:
             next_id -= 1
         row.episode, row.step, row.flags = newest.episode, newest.step, newest.flags
-    return before_first, next_id
+    return before_first, next_id, newest.step_type == LAST or not _is_over(newest)

@@ -48,6 +48,8 @@ def stops(layout: Layout, leaves: list[Array]) -> Array:
 
 
 def refuse_illegal(types: Array) -> None:
+    if not types.size or FIRST <= types.min() <= types.max() <= LAST:
+        return
     for name, values in zip(NAMES, types):
         illegal = values[(values < FIRST) | (values > LAST)]
         if len(illegal):

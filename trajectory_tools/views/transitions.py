@@ -1,5 +1,4 @@
 import dataclasses
-from typing import Any
 
 import numpy as np
 import optree
@@ -14,7 +13,7 @@ from trajectory_tools.store.gather import BLANK, REPEAT, ZEROS, Span
 from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.native import kernel
 from trajectory_tools.views import frames, returns
-from trajectory_tools.views.view import View, pick, step_types_of
+from trajectory_tools.views.view import Picks, View, pick, step_types_of
 
 _ANCHOR = Span(0)
 _TERMINATES_ON_ACTION = ACTS | ENDS | TERMINAL
@@ -72,7 +71,7 @@ class Transitions(View[Transition]):
     def time_axis(self, columns: int) -> Span:
         return _ANCHOR
 
-    def picks(self, rows: Any, time_axis: Span) -> Any:
+    def picks(self, rows: Trajectory, time_axis: Span) -> Picks:
         if not isinstance(rows, Trajectory):
             raise TypeError(f"Transitions needs Trajectory rows, found {type(rows).__name__}")
         behind = self.reach().behind

@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import optree
@@ -11,13 +11,14 @@ import optree
 from trajectory_tools.schema.nests import path_name
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, STARTS
 from trajectory_tools.schema.specs import Array, Layout
-from trajectory_tools.schema.trajectories import Trajectory
+from trajectory_tools.schema.trajectories import Trajectory, Transition
 from trajectory_tools.store import grids
 from trajectory_tools.store.anchors import CROSS, Reach
 from trajectory_tools.store.gather import BLANK, REPEAT, Pick, Span
 from trajectory_tools.store.index import AFTER, RowIndex
 
 Items = TypeVar("Items")
+Picks: TypeAlias = Pick | Mapping[str, "Picks"] | tuple["Picks", ...] | Trajectory | Transition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +57,12 @@ class View(abc.ABC, Generic[Items]):
         """The rows that `info.ids` and `info.mask` describe, in a grid of this width."""
         return Span(-self.reach().behind, columns)
 
-    def picks(self, rows: Any, time_axis: Span) -> Any:
+    def picks(self, rows: Trajectory, time_axis: Span) -> Picks:
         """The items, as a nest of picks. `rows` is a row with each field's number for its value.
 
         By default they are the rows of the time axis, and padding has reward 0 and discount 0.
         """
-        picks = pick(rows, time_axis)
+        picks: Trajectory = pick(rows, time_axis)
         if not isinstance(rows, Trajectory):
             return picks
         reward, discount = pick((rows.reward, rows.discount), time_axis, BLANK)
@@ -74,9 +75,9 @@ class View(abc.ABC, Generic[Items]):
                 _show_real_ends(items, index, grid, self.reach().behind)
         return items
 
-    def field_numbers(self, layout: Layout) -> Any:
+    def field_numbers(self, layout: Layout) -> Trajectory:
         """A row with the number of each selected field in place of its value."""
-        rows = layout.unflatten(range(len(layout.specs)))
+        rows: Trajectory = layout.unflatten(range(len(layout.specs)))
         if self.fields is None:
             return rows
         names = [path_name(layout.paths[i][1:]) for i in layout.under("observation")]

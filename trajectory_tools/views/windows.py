@@ -1,11 +1,10 @@
 import dataclasses
-from typing import Any
 
 from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding, whole_number
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.anchors import SHORTEN, Reach
 from trajectory_tools.store.gather import BLANK, REPEAT, Span
-from trajectory_tools.views.view import View, pick
+from trajectory_tools.views.view import Picks, View, pick
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,5 +30,6 @@ class Windows(View[Trajectory]):
             return "an action"
         return f"an action with its history, back to {self.length} rows or the episode's start"
 
-    def picks(self, rows: Any, time_axis: Span) -> Any:
-        return pick(rows, time_axis, BLANK if self.pad == "zeros" else REPEAT)
+    def picks(self, rows: Trajectory, time_axis: Span) -> Picks:
+        picks: Picks = pick(rows, time_axis, BLANK if self.pad == "zeros" else REPEAT)
+        return picks

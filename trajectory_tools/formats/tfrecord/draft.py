@@ -73,7 +73,7 @@ class Draft:
         self._pages = before.manifest.pages if options.keep_bytes is None else ()
         unpaged = before.manifest.shards[len(self._pages) * manifest.PAGE_ENTRIES :]
         self._shards = {entry.path: entry for entry in unpaged}
-        self._streams = {key: dataclasses.replace(own) for key, own in before.streams.items()}
+        self._streams = {key: dataclasses.replace(before.streams[key]) for key in before.streams}
         self._numbered = before.manifest.streams
         self._homes: dict[str, str] = {}  # Where each new shard is being written.
         self._files, self._open_shard = contextlib.ExitStack(), ""  # One is open at a time.

@@ -93,14 +93,16 @@ class Survey:
     def weigh_last_rows(self, rows: Trajectory) -> None:
         is_last = rows.step_type == LAST
         stops = ~has_value(rows.discount, len(is_last))
-        terminated = np.append(self._has_terminated, stops & ~is_last)
-        self._has_terminated = bool(terminated[-1])
-        last = np.flatnonzero(is_last)
-        reward, action = map_leaves(lambda leaf: leaf[last], (rows.reward, rows.action))
-        self.last_rows_stop |= bool(stops[last].any())
-        self.evidence.after_termination += int(terminated[last].sum())
-        self.evidence.rewarded += int(has_value(reward, len(last)).sum())
-        self.evidence.acting += int((stops[last] & has_value(action, len(last))).sum())
+        terminates = stops & ~is_last
+        evidence = self.evidence
+        evidence.after_termination += int(self._has_terminated and is_last[0])
+        evidence.after_termination += np.count_nonzero(terminates[:-1] & is_last[1:])
+        evidence.rewarded += np.count_nonzero(is_last & has_value(rows.reward, len(is_last)))
+        self._has_terminated = bool(terminates[-1])
+        if (is_last & stops).any():
+            self.last_rows_stop = True
+            acts = has_value(rows.action, len(is_last))
+            evidence.acting += np.count_nonzero(is_last & stops & acts)
 
     @property
     def is_enough(self) -> bool:

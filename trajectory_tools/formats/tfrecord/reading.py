@@ -17,6 +17,7 @@ from trajectory_tools.formats.tfrecord.encoder import COLUMNS
 from trajectory_tools.formats.tfrecord.foreign import Convention, Survey
 from trajectory_tools.formats.tfrecord.shards import VANISHED, Shard
 from trajectory_tools.schema import episode_ids
+from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.rows import (
     BREAK,
     HAS_METADATA,
@@ -31,6 +32,7 @@ from trajectory_tools.store import rule, step_fields
 from trajectory_tools.store.helper import meanwhile
 
 _SHARD_STRIDE = 720_721  # One more than a multiple of 1 to 16, so workers get shards in turn.
+Decoded = tuple[list[Array], dict[int, Metadata]]  # The leaves, and metadata by row.
 Unsettled = Iterator[tuple[Block, Array | None]]
 
 
@@ -171,34 +173,35 @@ def _our_blocks(group: list[Shard], layout: Layout) -> Unsettled:
         stored, done = shard.sidecar.layout, 0
         is_whole = len(layout.names) == len(stored.names)
         fields = None if is_whole else tuple(map(stored.names.index, layout.names))
-        for leaves, payloads in _decoded(shard, fields):
+        for leaves, metadata_by_row in _decoded(shard, fields):
             columns = dict(zip(COLUMNS, leaves.pop().T))
             if not done and columns["position"][0] != shard.position:
                 raise ValueError(f"{shard.path} has been replaced by another shard")
-            done += len(payloads)
-            row_info = np.zeros(len(payloads), ROW_INFO)
+            count = len(columns["flags"])
+            done += count
+            row_info = np.zeros(count, ROW_INFO)
             row_info["episode"] = episode_ids.with_origin(columns["episode"], origin)
             row_info["step"], row_info["peers"] = columns["step"], columns["peers"]
             row_info["flags"] = columns["flags"] & WRITERS_FLAGS
             if has_gap:
                 row_info["flags"][0] |= BREAK
                 has_gap = False
-            metadata = {
-                int(row_info["episode"][row]): decoder.metadata_of(shard.path, payloads[row])
-                for row in np.flatnonzero(columns["flags"] & HAS_METADATA)
-            }
+            episodes = row_info["episode"][list(metadata_by_row)].tolist()
+            metadata = dict(zip(episodes, metadata_by_row.values()))
             leaves = layout.arranged(leaves, stored) if is_whole else leaves
             yield Block(layout, leaves, row_info, metadata=metadata), None
         has_gap = done < shard.rows
 
 
-def _decoded(
-    shard: Shard, fields: tuple[int, ...] | None
-) -> Iterator[tuple[list[Array], list[bytes]]]:
+def _decoded(shard: Shard, fields: tuple[int, ...] | None) -> Iterator[Decoded]:
     """TensorFlow parses one chunk while the next is read and checked."""
 
-    def parse(payloads: list[bytes]) -> tuple[list[Array], list[bytes]]:
-        return decoder.to_arrays(shard.path, payloads, shard.sidecar, fields), payloads
+    def parse(payloads: list[bytes]) -> Decoded:
+        leaves = decoder.to_arrays(shard.path, payloads, shard.sidecar, fields)
+        if not shard.sidecar.ours:
+            return leaves, {}
+        rows = np.flatnonzero(leaves[-1][:, COLUMNS.index("flags")] & HAS_METADATA).tolist()
+        return leaves, {row: decoder.metadata_of(shard.path, payloads[row]) for row in rows}
 
     parsing = None
     try:

@@ -120,7 +120,7 @@ class Run:
         found -= now.entries.keys()
         for each in (self, now):
             found -= set(each.commit.removed if each.commit else ())
-        beginners = {writer for writer, own in now.manifests.items() if not own.shards}
+        beginners = {writer for writer in now.manifests if not now.manifests[writer].shards}
         return {
             name
             for name in found
@@ -143,7 +143,7 @@ class Run:
     def files(self) -> list[str]:
         """The manifests, and all that they list."""
         found = [manifest.file_name(writer) for writer in self.manifests]
-        found += [page for own in self.manifests.values() for page in own.pages]
+        found += [page for listed in self.manifests.values() for page in listed.pages]
         return found + [name + suffix for name in self.entries for suffix in ("", sidecar.SUFFIX)]
 
     def undo(self, writer: str, claim: str) -> None:

@@ -86,29 +86,34 @@ class ShardSet:
         run = self._destination.open(registry.TFRECORD, False, if_exists, self._is_export)
         # Numbers never start again, so that an open reader cannot take a new shard for an old one.
         numbered = max(found.streams for found in [self._state.manifest, *run.manifests.values()])
-        own = run.manifests.get(self._name)
-        if own is None:
+        existing = run.manifests.get(self._name)
+        if existing is None:
             self._refuse_to_shadow(run)
         self._destination.begin_shards()
-        if own is None:  # From now on, no reader trusts a shard of this writer that is not listed.
+        if (
+            existing is None
+        ):  # From now on, no reader trusts a shard of this writer that is not listed.
             self._destination.put(self._file, manifest.contents(Manifest(streams=numbered)))
         if self._destination.replaced:
             strangers = {runs.writer_of(name) or "" for name in run.unlisted}
-            own = Manifest(former_writers=sorted(strangers))
-        own = own or Manifest()
+            existing = Manifest(former_writers=sorted(strangers))
+        existing = existing or Manifest()
         start = dataclasses.replace(
-            own,
-            shards=tuple(map(self._upgraded, own.shards)),
+            existing,
+            shards=tuple(map(self._upgraded, existing.shards)),
             streams=numbered,
             rolling=self._options.keep_bytes is not None,
-            metadata=own.metadata | self._metadata,
+            metadata=existing.metadata | self._metadata,
         )
         streams = {
             key: dataclasses.replace(stream, shard=None)
             for key, stream in self._state.streams.items()
         }
         self._state = State(start, streams, self._state.progress)
-        self._earlier, self._others_seen = {entry.agent: entry.path for entry in own.shards}, []
+        self._earlier, self._others_seen = (
+            {entry.agent: entry.path for entry in existing.shards},
+            [],
+        )
         for agent, declared in self._agents.items():
             self._check_fit(agent, declared)
         self._is_open = True
