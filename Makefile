@@ -3,10 +3,13 @@ BIN := .venv/bin
 # TF-Agents' own pins break Jupyter, so no installer may resolve them.
 TF_AGENTS := --no-deps tf-agents==0.19.0
 
-.PHONY: demo test lint bench soak reference
+.PHONY: demo quick test lint bench soak reference
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
+
+quick: .venv/dev-ready
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
 
 test: .venv/dev-ready reference
 	$(BIN)/python -m pytest -n 2 --dist loadfile

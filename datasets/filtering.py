@@ -56,7 +56,9 @@ def _cannot_follow(window: Trajectory, step_type: tf.Tensor, axis: int) -> Any:
     promised = tf.roll(tf.cast(next_step_types[0], step_type.dtype), 1, axis)
     follows_last = tf.equal(tf.roll(step_type, 1, axis), LAST)
     is_stray_mid = tf.equal(promised, LAST) | (follows_last & tf.equal(promised, FIRST))
-    is_stray_last = tf.equal(promised, FIRST)
+    # Where an action promises FIRST and MID comes, the next step types were never filled in.
+    is_unfilled = ~follows_last & tf.equal(promised, FIRST) & tf.equal(step_type, MID)
+    is_stray_last = tf.equal(promised, FIRST) & ~tf.reduce_any(is_unfilled[..., 1:], axis, True)
     for discount in tf.nest.flatten(getattr(window, "discount", ()))[:1]:
         # `Steps` and `Episodes` pad with a boundary row of discount 0.
         inner_axes = range(axis + 1, len(discount.shape))

@@ -3,12 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge.callbacks import plain
+from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.series import Series
@@ -31,6 +32,20 @@ class Statistics:
     min: Trajectory
     max: Trajectory
     count: Trajectory
+
+
+@overload
+def statistics(source: ReplayBuffer) -> Statistics: ...
+
+
+@overload
+def statistics(
+    source: Source | Part,
+    *,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> Statistics | dict[Hashable, Statistics]: ...
 
 
 def statistics(
@@ -124,6 +139,8 @@ def normalizer(
     def normalize(items: Any, figures: Statistics | Mapping[Hashable, Statistics]) -> Any:
         if isinstance(figures, Mapping):
             return {agent: normalize(items[agent], figures[agent]) for agent in items}
+        if not hasattr(items, "_fields"):
+            raise TypeError(f"expected a Trajectory or a Transition, found {type(items).__name__}")
         if not isinstance(items, Transition):
             return scaled(items, figures, "observation", "action", "reward")
         return Transition(

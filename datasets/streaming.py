@@ -15,7 +15,8 @@ import optree
 
 from trajectory_tools.formats.series import Chain, Series
 from trajectory_tools.schema.arguments import MOST_ROWS
-from trajectory_tools.schema.rows import Block
+from trajectory_tools.schema.rows import ENDS, LAST, Block
+from trajectory_tools.store import step_fields
 from trajectory_tools.store.anchors import CROSS, WHOLE
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.store import Store
@@ -160,7 +161,7 @@ class _Pool:
         self._waiting = np.concatenate([self._waiting, ids])
 
     def _read(self, number: int, wanted: int) -> None:
-        lane = self._lanes[number]
+        lane, may_add_row = self._lanes[number], not self._takes_episodes
         while wanted and (lane.chain or self._chains):
             lane.chain = lane.chain or self._chains.popleft()
             block = lane.rest or next(lane.chain, None)
@@ -173,3 +174,12 @@ class _Pool:
             part.row_info["lane"] = number
             self._store.add_block(part)
             wanted -= part.size
+            # An item shows whether the LAST row after it acts, so that row comes in the same round.
+            if not wanted and may_add_row and _awaits_last_row(part):
+                wanted, may_add_row = 1, False
+
+
+def _awaits_last_row(block: Block) -> bool:
+    newest = block.take(slice(-1, None))
+    _, next_step_type = step_fields.step_types(newest)[:, 0]
+    return bool(next_step_type == LAST and not newest.row_info["flags"][0] & ENDS)

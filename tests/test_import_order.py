@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BUILD = """
 from tf_agents.networks import q_rnn_network
 import tensorflow as tf, trajectory_tools as tt, tf_agents

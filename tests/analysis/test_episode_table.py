@@ -5,8 +5,9 @@ import pytest
 
 import trajectory_tools as tt
 from tests import toys, twin
+from tests.their_files import their_shard
 from tests.twin import episode, example, lines_of, stack, whole
-from trajectory_tools import collectors
+from trajectory_tools import collectors, datasets
 from trajectory_tools.cli import inspecting
 from trajectory_tools.formats.tfrecord import records
 
@@ -17,13 +18,13 @@ def test_buffers_and_files_give_the_twins_table(seed, tmp_path, monkeypatch):
     buffer, slow, _ = twin.filled(seed, capacity=30 + 17 * seed, lanes=1 + seed % 3, ticks=90)
     tt.export(buffer, tmp_path, shard_bytes=1500)
     table = tt.episode_table(buffer)
-    assert sorted(lines_of(buffer)) == sorted(slow.table())
+    assert lines_of(buffer) == list(slow.table())
     assert len(set(table["id"])) == len(table["id"])
     for source in (tmp_path, tt.load(tmp_path)):
         twin.assert_same(tt.episode_table(source), table)
-    count = np.isin(table["ending"], ["terminated", "truncated"]).sum()
-    assert count == len(whole(buffer, tt.Episodes())[1].ids)
-    assert count == inspecting.report(tt.Files(tmp_path))["episodes"]
+    returns = table["total_reward"][np.isin(table["ending"], ["terminated", "truncated"])]
+    assert returns.tolist() == whole(buffer, tt.Episodes())[0].reward.sum(axis=1).tolist()
+    assert len(returns) == inspecting.report(tt.Files(tmp_path))["episodes"]
 
 
 def test_the_table_agrees_with_the_driver():
@@ -32,9 +33,9 @@ def test_the_table_agrees_with_the_driver():
     result = collectors.MultiAgentDriver(env, None, buffers).run(steps=42)
     tables = tt.episode_table(buffers)
     assert list(tables) == ["a", "b", ("late", 1)]
-    assert tables["a"]["ending"].tolist() == ["terminated"] * 9 + ["open"] * 3
+    assert tables["a"]["ending"].tolist() == (["terminated"] * 3 + ["open"]) * 3
     for agent, table in tables.items():
-        found = list(zip(table["id"], table["total_reward"]))[:9]
+        found = sorted(zip(table["id"], table["total_reward"]))[:9]
         assert found == sorted((one.id, one.returns[agent]) for one in result.finished)
 
 
@@ -85,3 +86,23 @@ def test_real_data(real_data, name, endings, actions, reward):
     assert dict(zip(*np.unique(table["ending"], return_counts=True))) == endings
     assert table["length"].sum() == actions
     assert table["total_reward"].sum() == pytest.approx(reward, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*Minari export")
+@pytest.mark.parametrize("format", ["rlds", "minari"])
+def test_cut_and_open_episodes_stay_so_in_exports_and_parts(format, tmp_path):
+    rows = episode(0, [1] * 4, True)
+    buffer = twin.row_by_row(stack([*rows[:2], *rows, *rows[:3], *rows[:2]]))
+    assert [ending for *_, ending in lines_of(buffer)] == ["cut", "terminated", "cut", "open"]
+    tt.export(buffer, tmp_path, format=format)
+    assert lines_of(tmp_path) == lines_of(buffer)
+    train, validation = datasets.split(buffer, 0.5)
+    assert sorted(lines_of(train) + lines_of(validation)) == sorted(lines_of(buffer))
+
+
+def test_a_shard_that_completes_an_episode_moves_no_later_id(tmp_path):
+    rows = stack([one for start in (0, 10, 20) for one in episode(start, [1, 1], True)])
+    their_shard(tmp_path / "a2.tfrecord", rows, slice(1, None))
+    before = tt.episode_table(tmp_path)["id"].tolist()
+    their_shard(tmp_path / "a1.tfrecord", rows, slice(1))
+    assert tt.episode_table(tmp_path)["id"].tolist()[1:] == before[1:]

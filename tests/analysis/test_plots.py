@@ -11,6 +11,8 @@ import trajectory_tools as tt
 from tests.toys import Counter, Shifts, Spaces
 from trajectory_tools import collectors, datasets
 
+pytestmark = pytest.mark.slow
+
 
 def collected(make, num_envs=1, **limit):
     buffers = tt.AgentBuffers(2000)

@@ -50,6 +50,7 @@ assert calls
 """
 
 
+@pytest.mark.slow
 def test_iterators_leave_nothing_behind():
     before = len(callbacks._iterators)
     for _ in range(10):
@@ -74,6 +75,7 @@ def test_an_iterator_that_opens_during_the_closing_is_closed(monkeypatch):
     assert len(next(iter(dataset))[1].ids) == 2
 
 
+@pytest.mark.slow
 def test_open_iterators_stop_calling_python_before_the_process_exits(pytestconfig):
     done = subprocess.run(
         [sys.executable, "-c", OPEN_AT_EXIT],

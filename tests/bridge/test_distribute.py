@@ -22,6 +22,8 @@ import trajectory_tools as tt
 from tests.toys import Counter
 from trajectory_tools import collectors, datasets
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 200
 ROOT = Path(__file__).parent.parent.parent
 WORKERS = ["localhost:20001", "localhost:20002"]

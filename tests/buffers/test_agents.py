@@ -13,6 +13,8 @@ from tf_agents.train import learner
 import trajectory_tools as tt
 from trajectory_tools import collectors, datasets
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"fc_layer_params": (16,)}
 
 

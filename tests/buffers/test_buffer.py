@@ -59,6 +59,7 @@ def test_strided_arrays_tensors_and_strings_are_stored():
     assert whole(buffer, tt.Windows(2, "zeros"))[0].observation["say"][0, 0] == b""
 
 
+@pytest.mark.slow
 def test_it_holds_what_a_uniform_buffer_holds_under_a_compiled_driver():
     env = tf_py_environment.TFPyEnvironment(
         batched_py_environment.BatchedPyEnvironment([suite_gym.load("CartPole-v1") for _ in "ab"])
@@ -132,6 +133,7 @@ def test_batches_drawn_ahead_give_way_to_new_rows(how):
     assert min(next(batches)[0].observation.numpy().min() for _ in range(5)) >= 500
 
 
+@pytest.mark.slow
 def test_large_batches_gathered_in_the_background_are_repeatable_and_never_stale():
     def run():
         buffer, seen = tt.ReplayBuffer(), []

@@ -111,6 +111,7 @@ def test_a_damaged_save_changes_nothing(tmp_path):
     assert_same(buffer.gather_all(), example().gather_all())
 
 
+@pytest.mark.slow
 def test_a_killed_save_leaves_the_previous_one(tmp_path):
     code = """
 import sys, numpy as np, trajectory_tools as tt

@@ -17,6 +17,8 @@ import trajectory_tools as tt
 from trajectory_tools import collectors
 from trajectory_tools.cli.commands import app
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "trajectory_tools.cli"]
 AWKWARD = "[red]$x^$\x1b[2J/../b"
 

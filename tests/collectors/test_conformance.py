@@ -20,6 +20,8 @@ from tests import toys
 from tests.twin import FIRST, LAST, MID, whole
 from trajectory_tools import collectors, datasets
 
+pytestmark = pytest.mark.slow
+
 gymnasium.register_envs(ale_py)
 ENVIRONMENTS = {
     "spread": (simple_spread_v4.parallel_env, 2),
@@ -129,7 +131,6 @@ def monster(env, agent):
     return None
 
 
-@pytest.mark.slow
 def test_doom_labels_reach_the_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"frame_skip": 20, "labels_buffer_enabled": True}

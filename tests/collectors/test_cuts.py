@@ -62,6 +62,7 @@ def cut_after_three_steps(cause, observers):
         assert driver.run(episodes=COPIES).episodes == COPIES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", CAUSES)
 @pytest.mark.parametrize("library", [py_metrics, tf_metrics])
 def test_metrics_count_only_the_steps_of_a_cut_episode(library, cause):

@@ -68,6 +68,7 @@ def test_the_seed_decides_the_rows_however_the_run_is_divided():
     assert (whole(other, tt.Steps())[0].action != whole(same, tt.Steps())[0].action).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vector", [False, True])
 @pytest.mark.parametrize("count", [1, 4, 6])
 def test_exactly_n_episodes_and_short_ones_are_not_favoured(count, vector):
@@ -263,6 +264,7 @@ class HomeMade(py_environment.PyEnvironment):
         return self.look(np.where(over, LAST, MID), [self.time, -self.time], ~over)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "blue"),
     [
@@ -389,6 +391,7 @@ collectors.make_env(lambda: Stuck(gymnasium.make("CartPole-v1")), 1, workers=1).
     pytest.fail("the worker is still running")
 
 
+@pytest.mark.slow
 def test_agents_may_share_our_buffer_but_never_a_stream():
     shared = tt.ReplayBuffer()
     driver = MultiAgentDriver(simple_spread_v4, None, shared)

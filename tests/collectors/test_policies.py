@@ -98,6 +98,7 @@ def test_seeded_random_ops_keep_their_distributions(jit):
     assert abs(np.corrcoef(neighbours.T) - np.eye(12)).max() < 0.05
 
 
+@pytest.mark.slow
 def test_deterministic_turns_stock_exploration_off():
     env = make_env("CartPole-v1", 2)
     inner = q_policy_for(env)
@@ -213,6 +214,7 @@ def test_critics_act_greedily(values, options, action):
     assert set(steps_of(make_env(toys.Counter, 2), critic).action) == {action}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "policy",
     [

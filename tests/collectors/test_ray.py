@@ -33,6 +33,8 @@ from trajectory_tools.collectors.remote.cluster import ray
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.schema.rows import ENDS, FIRST, JOINT, LAST
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 150
 CYCLES = 37
 
@@ -112,7 +114,6 @@ def settings():
         yield
 
 
-@pytest.mark.slow
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     def address(self):
@@ -252,7 +253,6 @@ class TestTwoNodes:
         assert not ray.is_initialized()
 
 
-@pytest.mark.slow
 def test_one_actor_on_a_ray_of_its_own(tmp_path):
     def fail(_):
         if (tmp_path / "raise").exists():

@@ -51,6 +51,7 @@ def filtered_observations(source, length):
     return datasets.filter_episodes(windows).observation.numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["buffer", "tfrecord", "rlds"])
 @pytest.mark.parametrize("capacity", [9, 20, 31, 47])
 def test_filtered_rows_never_mix_streams_or_episodes(capacity, form, tmp_path):
@@ -71,3 +72,9 @@ def test_filtered_rows_never_mix_streams_or_episodes(capacity, form, tmp_path):
 def test_the_filter_keeps_a_window_that_is_padded_past_its_end():
     windows = whole(example(), tt.Steps(3))[0]
     twin.assert_same(datasets.filter_episodes(windows), windows)
+
+
+def test_the_filter_ignores_next_step_types_that_were_never_filled_in():
+    window = stack(episode(10, [1, 2], True))
+    window.next_step_type[:] = FIRST
+    twin.assert_same(datasets.filter_episodes(window), window)

@@ -25,6 +25,7 @@ def test_a_split_parts_whole_episodes_the_same_way_everywhere(tmp_path):
     assert episodes_in(datasets.split(buffer, 0.25, seed=1)[1]) != validation
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [1 << 30, 200_000])
 def test_workers_read_disjoint_episodes_that_cover_the_data(real_data, budget):
     path, view = real_data / "tfa-ibc-pen", tt.Episodes(100)

@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import trajectory_tools as tt
-from tests.twin import episode, stack
+from tests.their_files import their_shard
+from tests.twin import episode, every_item, stack
 from trajectory_tools import datasets
 
 POOL_ROWS, ROW_BYTES = 90, 92
@@ -28,3 +30,23 @@ def test_every_episode_that_fits_in_the_pool_is_given(longest, tmp_path):
 def test_what_does_not_fit_is_an_error(longest, batch_size, what, tmp_path):
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"one {what}.*memory_budget"):
         lengths_streamed(longest, batch_size, tmp_path)
+
+
+def irregular(random, form):
+    """Episodes with a boundary row, without one, and with a real action on their LAST row."""
+    for number in range(40):
+        rows = episode(100 * number, random.integers(1, 5, random.integers(1, 5)), False)
+        if form == "real":
+            rows[-1] = rows[-1]._replace(reward=np.float32(7))
+        yield from rows[:-1] if form == "mixed" and random.random() < 0.5 else rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pool_rows", [24, 31])
+@pytest.mark.parametrize("form", ["mixed", "real"])
+def test_irregular_ends_give_the_same_items_streamed(form, pool_rows, tmp_path):
+    path = their_shard(tmp_path / "a", stack(list(irregular(np.random.default_rng(0), form))))
+    views = [tt.Windows(2), tt.Transitions(3, 0.5), tt.Steps(2), tt.Rollouts(3), tt.Episodes(5)]
+    for view in views:
+        streamed = every_item(path, view, 1, memory_budget=pool_rows * ROW_BYTES)
+        assert streamed == every_item(path, view), view

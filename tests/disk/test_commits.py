@@ -19,6 +19,8 @@ from trajectory_tools.cli.commands import app
 from trajectory_tools.disk import filesystem
 from trajectory_tools.formats.tfrecord import manifest
 
+pytestmark = pytest.mark.slow
+
 MINE = {"train.py": b"print()"}
 
 

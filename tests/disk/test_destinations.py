@@ -23,6 +23,8 @@ from tests.twin import episode, stack, whole
 from trajectory_tools.disk import claims, commit, filesystem
 from trajectory_tools.formats.tfrecord import manifest
 
+pytestmark = pytest.mark.slow
+
 FORMATS = ["tfrecord", "rlds", "minari"]
 MINE = {"train.py": b"1", "agent/notes.txt": b"2", "a/plot.png": b"3", "data/raw.csv": b"4"}
 PLACES = pytest.mark.parametrize("place", ["{}/run", "ram://{}/run", "file://{}/run"])

@@ -105,6 +105,7 @@ def installed(tmp_path):
     return package, run
 
 
+@pytest.mark.slow
 def test_a_read_only_install_and_home(installed, home):
     package, run = installed
     subprocess.run(["chmod", "-R", "a-w", package, home], check=True)
@@ -123,6 +124,7 @@ def test_a_read_only_install_and_home(installed, home):
     assert not list(package.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_an_upgrade_never_runs_a_cached_kernel(installed):
     package, run = installed
     (package / "trial.py").write_text(

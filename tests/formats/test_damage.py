@@ -21,6 +21,8 @@ from tests.twin import assert_same, episode, example, stack, whole
 from trajectory_tools import datasets
 from trajectory_tools.formats.tfrecord import manifest
 
+pytestmark = pytest.mark.slow
+
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "version1"
 EXAMPLE = [10, 11, 12, 20, 21, 22, 23]
 ROUTES = {

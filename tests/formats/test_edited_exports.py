@@ -13,6 +13,8 @@ from minari.data_collector import EpisodeBuffer
 import trajectory_tools as tt
 from tests.twin import episode, example, stack, whole
 
+pytestmark = pytest.mark.slow
+
 
 def transitions(source):
     """Each as (observation, action, reward, discount, next observation)."""

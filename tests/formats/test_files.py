@@ -40,6 +40,7 @@ def varied(**more):
     return buffer, rows
 
 
+@pytest.mark.slow
 def test_tf_agents_reads_our_files_and_we_read_its(reference_python, tmp_path):
     mask = np.array([True, False, True])
     buffer, rows = varied(mask=mask, say=np.array([b"a", b"", b"c"], object))
@@ -58,6 +59,7 @@ def test_tf_agents_reads_our_files_and_we_read_its(reference_python, tmp_path):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("place", ["{}/a b [é]", "ram://{}"])
 def test_every_dtype_survives(compression, place, tmp_path):
@@ -88,6 +90,7 @@ def test_any_agent_name_stays_inside_and_comes_back(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_writer_stores_what_the_buffers_store(tmp_path):
     buffers, env = tt.AgentBuffers(), collectors.make_env(simple_spread_v4, 3)
     with tt.TFRecordWriter(tmp_path, shard_bytes=6000) as writer:
@@ -190,6 +193,7 @@ for trial in range(12):
 """
 
 
+@pytest.mark.slow
 def test_everything_flushed_survives_kill_9(tmp_path):
     subprocess.run(
         [sys.executable, "-c", KILLED, tmp_path], check=True, cwd=HERE.parent, timeout=200
@@ -257,6 +261,7 @@ def test_a_newer_format_is_refused(tmp_path):
         tt.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_streamed_samples_cover_every_item_equally(tmp_path):
     buffer, slow, _ = twin.filled(3, capacity=600, lanes=3, ticks=200)
     tt.export(buffer, tmp_path, shard_bytes=3000)

@@ -34,6 +34,7 @@ def transitions(source, view=tt.Transitions(), **options):  # noqa: B008
     return list(zip(step.observation, after.observation, after.reward, after.discount))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rows", "episodes", "rewards", "actions", "steps"),
     [

@@ -6,7 +6,19 @@ import tensorflow as tf
 
 import trajectory_tools as tt
 from tests.their_files import their_rlds, their_shard
-from tests.twin import FIRST, LAST, MID, episode, lines_of, row_by_row, stack, take, whole
+from tests.twin import (
+    FIRST,
+    LAST,
+    MID,
+    episode,
+    every_item,
+    example,
+    lines_of,
+    row_by_row,
+    stack,
+    take,
+    whole,
+)
 from trajectory_tools import datasets
 from trajectory_tools.formats.tfrecord import records
 
@@ -108,6 +120,7 @@ def real_ends(tmp_path):
     return their_rlds(tmp_path / "theirs", steps(1, 5, is_terminal=1), steps(1), lone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_real_last_actions_survive_episodes_and_add_episode(real_ends, compiled, tmp_path):
     buffer = tt.ReplayBuffer()
@@ -138,3 +151,18 @@ def test_from_transitions_invents_no_action():
     assert lines_of(buffer) == [(1, 1, "truncated"), (1, 2, "terminated"), (1, 3, "truncated")]
     assert whole(buffer, tt.Transitions())[0].next_time_step.observation.tolist() == [1, 11, 21]
     assert tt.check(buffer) == []
+
+
+def test_add_episode_drops_the_padding_of_episodes(real_ends):
+    for source in (real_ends, example()):
+        buffer, padded = tt.ReplayBuffer(), whole(source, tt.Episodes(6))[0]
+        for i in range(len(padded.reward)):
+            buffer.add_episode(take(padded, i))
+        assert lines_of(buffer) == lines_of(source)
+        assert every_item(buffer, tt.Transitions()) == every_item(source, tt.Transitions())
+
+
+def test_discounts_that_are_all_zero_are_no_sign(tmp_path):
+    long = steps(1, discount=0) | {"discount": [0, 0, 0]}
+    their_rlds(tmp_path, long, {name: column[1:] for name, column in long.items()})
+    assert tt.episode_table(tmp_path)["length"].tolist() == [3, 2]

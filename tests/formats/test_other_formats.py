@@ -19,6 +19,8 @@ from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.rows import ACTS
 from trajectory_tools.sources.source import Part
 
+pytestmark = pytest.mark.slow
+
 both = pytest.mark.parametrize("format", ["rlds", "minari"])
 
 

@@ -17,6 +17,7 @@ METADATA = [
         "ragged": np.arange(number + 1, dtype=np.uint8),
         "picture": np.full((200, 200, 3), number, np.uint8),
         "id": 7,
+        "big-endian": np.array([1, 2], ">i4"),
         "steps": [["a"], ["b"]],
         **({"only": 1.5} if number == 1 else {}),
     }
@@ -49,6 +50,7 @@ def test_the_table_has_a_column_for_each_value():
     assert [value.tolist() for value in table["metadata/ragged"]] == [[0], [0, 1], [0, 1, 2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["tfrecord", "rlds", "minari"])
 def test_it_survives_export_and_load(format, tmp_path):
     tt.export(filled(), tmp_path / "a", format=format)

@@ -141,3 +141,17 @@ def test_an_idle_view_catches_up_with_every_update(updates):
         buffer.sample(tt.Windows(2), 1)
         buffer.update_priorities(np.arange(10, 40), np.arange(30) < 5)
     assert drawn_anchors(buffer) == set(range(15)) - {3}
+
+
+def test_two_views_that_drew_the_same_ids_are_refused():
+    buffer = long_episode()
+
+    def draw_until(view, wanted):
+        while (ids := buffer.sample(view, 1)[1].ids).tolist() != wanted:
+            pass
+        return ids
+
+    ids = draw_until(tt.Windows(3), [[3, 4, 5]])
+    buffer.store.anchor_columns.note(ids, 0)  # As if `Steps(3)` had drawn them next.
+    with pytest.raises(ValueError, match="cannot tell which view"):
+        buffer.update_priorities(ids, [0.0])

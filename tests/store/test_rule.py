@@ -122,3 +122,10 @@ def test_next_step_types_that_were_never_filled_in_cut_nothing(tmp_path):
     rows = stack(episode(10, [1, 2], True) + episode(20, [3, 4, 5], False))
     path = their_shard(tmp_path / "a", rows._replace(next_step_type=0 * rows.next_step_type))
     assert every_item(path, tt.Episodes(4)) == every_item(example(), tt.Episodes(4))
+
+
+@pytest.mark.parametrize("promised", [MID, FIRST])
+def test_another_programs_file_has_the_episodes_of_a_buffer(promised, tmp_path):
+    rows = stack(episode(0, [1] * 4, True)[:-1] + episode(10, [1, 1], True)[:-1])
+    rows.next_step_type[1], rows.discount[1] = promised, promised == FIRST
+    assert lines_of(their_shard(tmp_path / "a", rows))[0] == lines_of(row_by_row(rows))[0]

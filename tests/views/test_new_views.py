@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import trajectory_tools as tt
+from tests import toys
 from tests.twin import episode, example, stack, whole
+from trajectory_tools import collectors
 from trajectory_tools.store import grids
 from trajectory_tools.store.anchors import PAD, Reach
 from trajectory_tools.store.gather import Span
@@ -50,3 +52,36 @@ def test_a_grid_that_names_an_evicted_row_is_refused():
     buffer.add_episode(stack(episode(0, np.ones(20), True)))
     with pytest.raises(ValueError, match="not held"):
         buffer.sample(Overreaching(), 4)
+
+
+def test_items_of_any_structure_can_be_joint():
+    buffers = tt.AgentBuffers()
+    collectors.MultiAgentDriver(toys.Shifts({"a": (0, 4), "b": (0, 2)}), None, buffers).run(20)
+    items, info = buffers.sample(Around(), 30, aligned=True)
+    assert items["a"][..., 1].tolist() == info["a"].state.tolist()
+    assert info["b"].present.tolist() == (info["b"].state[:, 1] < 2).tolist()
+
+
+def test_settings_that_are_not_fields_are_refused():
+    class Undeclared(Around):
+        def __init__(self, length):
+            self.length = length
+
+    with pytest.raises(TypeError, match="'length'.*not its fields"):
+        example().sample(Undeclared(2), 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("reach", Reach(1, 1, "pad"), "must return a Reach"),
+        ("reach", Reach(-1, 1, PAD), "behind must be"),
+        ("time_axis", Span(1), "do not include its anchor"),
+        ("picks", 3, "what pick"),
+        ("picks", pick(0, Span(0), PAD), "mode must be"),
+    ],
+)
+def test_other_mistakes_are_named(method, result, message):
+    view = type("Mistaken", (Around,), {method: lambda *_: result})()
+    with pytest.raises((TypeError, ValueError), match=message):
+        example().sample(view, 1)

@@ -99,6 +99,7 @@ def test_samples_are_the_twins_items_while_the_ring_turns(seed, disk, priorities
             np.testing.assert_allclose(info.probabilities, 1 / len(expected), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS, ids=str)
 def test_buffer_files_and_stream_give_the_twins_items_once(view, tmp_path):
     buffer, slow, _ = twin.filled(1, capacity=400, lanes=3, ticks=500)

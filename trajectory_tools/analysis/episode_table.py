@@ -1,11 +1,14 @@
 """`episode_table`: a source's episodes as NumPy columns."""
 
 from collections.abc import Hashable, Mapping
+from typing import overload
 
 import numpy as np
 
+from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
+from trajectory_tools.schema.episode_ids import NUMBER_BITS
 from trajectory_tools.schema.specs import TEXT, Array
 from trajectory_tools.sources.source import Part, Source
 from trajectory_tools.store import episodes
@@ -15,6 +18,20 @@ Columns = dict[str, Array]
 _RLDS_PREFIX = "episode_metadata/"
 
 
+@overload
+def episode_table(source: ReplayBuffer) -> Columns: ...
+
+
+@overload
+def episode_table(
+    source: Source | Part,
+    *,
+    salvage: bool = False,
+    last_rows: LastRows | None = None,
+    split: str | None = None,
+) -> Columns | dict[Hashable, Columns]: ...
+
+
 def episode_table(
     source: Source | Part,
     *,
@@ -22,8 +39,9 @@ def episode_table(
     last_rows: LastRows | None = None,
     split: str | None = None,
 ) -> Columns | dict[Hashable, Columns]:
-    """A dict of columns with one line an episode, oldest first. For several agents, one for each.
+    """A dict of columns with one line an episode. For several agents, one such dict for each.
 
+    Lines are in stream order, as `single_pass` gives `Episodes()`.
     The columns are `id`, `length` in real actions, `total_reward`, `ending`, and `metadata/<name>`
     for each value that some episode has. `ending` is "terminated" or "truncated" for a whole
     episode, "open" for the newest of a stream while it is unfinished, and otherwise "cut". The
@@ -83,7 +101,8 @@ def numbers(tables: Mapping[Hashable, EpisodeTable]) -> dict[Hashable, Array]:
         is_plain = keys[agent] < 0
         keys[agent][is_plain] = -1 - np.arange(is_plain.sum())
     every = np.concatenate(list(keys.values()))
-    distinct, firsts = np.unique(every, return_index=True)
-    as_they_come = np.argsort(firsts)
-    ranks = np.argsort(as_they_come[episodes.order_of(distinct[as_they_come])])
-    return {agent: ranks[np.searchsorted(distinct, ids)] for agent, ids in keys.items()}
+    # Runs go in the order of their first appearance, and a run's ids count from its first episode.
+    _, firsts, runs = np.unique(every >> NUMBER_BITS, return_index=True, return_inverse=True)
+    _, ranks = np.unique(np.stack([firsts[runs], abs(every)], axis=1), axis=0, return_inverse=True)
+    edges = np.cumsum([len(ids) for ids in keys.values()])
+    return dict(zip(keys, np.split(ranks.ravel(), edges[:-1])))

@@ -15,7 +15,7 @@ import numpy as np
 
 from trajectory_tools.formats import names
 from trajectory_tools.formats.tfrecord import sidecar
-from trajectory_tools.schema import metadata
+from trajectory_tools.schema import episode_ids, metadata
 from trajectory_tools.schema.specs import TEXT, Array, Layout
 from trajectory_tools.store.anchor_columns import AnchorColumns
 from trajectory_tools.store.columns import packed_offsets
@@ -219,6 +219,12 @@ def _read_rows(
             values = np.hstack([values[:, offsets[i] : offsets[i + 1]] for i in sources])
         chunk[...] = values
     index.check_links()
+    if "anchor_is_last" in header:  # Version 1, in which each run that was loaded counted from -1.
+        origin = episode_ids.digest(header["random"], written) // 2 + 1
+        for span in index.spans(index.oldest, index.written, CHUNK_BYTES):
+            entries = index.entries[span]
+            origins = origin + entries["lane"].astype(np.int64)
+            entries["episode"] = episode_ids.with_origin(entries["episode"], origins)
     for field, column in ring.columns.unpacked.items():
         for number, ids in _text_chunks(ring):
             raw = saved.read(f"{prefix}text{sources[field]}/{number}")

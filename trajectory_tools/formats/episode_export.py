@@ -74,6 +74,7 @@ class Export:
         self.layout = Layout(spec._replace(**step_types))
         sidecar.contents(self.layout)  # Refuses keys that are not strings, or that collide.
         self.groups: list[list[int]] = []  # For each stream, the episodes in each of its groups.
+        self._cut_streams: list[int] = []
 
     def refuse(self, path: Path, reason: str) -> ValueError:
         return ValueError(f"{label(self.agent)}field {path_name(path)!r}: {reason}")
@@ -84,7 +85,7 @@ class Export:
         """Each episode that fits the format, and whether it opens a group."""
         most_rows = min(self.series.rows // _GROUPS, _GROUP_BYTES // self.layout.row_bytes)
         for chain in self.series.chains(whole_streams=True):
-            follows, rows_in_group = False, 0
+            follows, rows_in_group, streams_before = False, 0, len(self.groups)
             for block in each_episode(chain):
                 leaves = [
                     leaf.astype(spec.dtype, copy=False)
@@ -106,6 +107,7 @@ class Export:
                 rows_in_group += block.size
                 follows = True
                 yield episode, opens_group
+            self._cut_streams += range(streams_before, len(self.groups) - 1)
 
     def notes(self) -> dict[str, Any]:
         if not self.groups:
@@ -115,6 +117,7 @@ class Export:
             "agent": names.to_json(self.agent),
             "is_part": self._is_part,
             "groups": self.groups,
+            "cut_streams": self._cut_streams,
             "spec": base64.b64encode(sidecar.encode(self.layout.spec)).decode(),
         }
 
@@ -125,6 +128,7 @@ class Notes(NamedTuple):
     agent: Hashable
     layout: Layout
     streams: Streams | None  # None if episodes have been added or removed.
+    cut_streams: list[int]
 
 
 def read_notes(metadata: Mapping[str, Any], episodes: int, file: str) -> Notes | None:
@@ -145,9 +149,10 @@ def read_notes(metadata: Mapping[str, Any], episodes: int, file: str) -> Notes |
                 streams[-1].append(range(start, start + count))
                 start += count
         layout = sidecar.decode(base64.b64decode(notes["spec"]))
-        return Notes(
-            names.from_json(notes["agent"]), layout, streams if start == episodes else None
-        )
+        agent = names.from_json(notes["agent"])
+        if start != episodes:
+            return Notes(agent, layout, None, [])
+        return Notes(agent, layout, streams, list(map(int, notes.get("cut_streams", ()))))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(
             f"{file}: the notes under {OURS!r} are unusable: {error}. Without that entry the "

@@ -1,7 +1,7 @@
 """What the formats that hold whole episodes share. We hold streams of rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, ROW_INFO, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store import rule
+from trajectory_tools.store.episodes import EpisodeTable
 
 
 class Episode(NamedTuple):
@@ -42,6 +43,7 @@ class EpisodicSeries(Series):
     origin: int  # An `episode_ids.digest` of the dataset.
     outline_records: Records | None = None  # If the outline can be read faster.
     known_text_bytes: int | None = None
+    cut_streams: Sequence[int] = ()  # Those that another took up from, before they were exported.
 
     def __post_init__(self) -> None:
         self.layout = self.records.layout
@@ -57,6 +59,11 @@ class EpisodicSeries(Series):
     def outline(self) -> list[Chain]:
         records = self.outline_records or self.records
         return [self._chain(records, groups) for groups in self.streams]
+
+    def episodes(self) -> EpisodeTable:
+        table = super().episodes()
+        table.lines["is_newest"][np.isin(table.lines["stream"], self.cut_streams)] = False
+        return table
 
     def _chain(self, records: Records, groups: list[range]) -> Chain:
         blocks = (

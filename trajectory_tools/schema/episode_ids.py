@@ -28,7 +28,7 @@ def first_id(origin: int | None = None, number: int = 0) -> int:
     return ~(origin << NUMBER_BITS | number)
 
 
-def with_origin(ids: Array, origin: int) -> Array:
+def with_origin(ids: Array, origin: int | Array) -> Array:
     """Version 1 counted plain episodes from -1 in every run. This tells such runs apart."""
     has_none = (ids >> NUMBER_BITS) == -1
     return ids - has_none * (origin << NUMBER_BITS)  # type: ignore[no-any-return]

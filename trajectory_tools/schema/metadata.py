@@ -22,7 +22,8 @@ def flattened(values: Mapping[str, Nest]) -> Metadata:
     for path, value in nests.walk(values, lists_are_leaves=True):
         name = nests.path_name(path)
         try:
-            array = as_array(value).copy()
+            array = as_array(value)
+            array = array.astype(array.dtype.newbyteorder("="))
             if array.dtype.kind not in "biufcO":
                 raise ValueError(f"expected numbers or strings, found {array.dtype}")
             if name in flat:

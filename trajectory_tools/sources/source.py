@@ -12,6 +12,7 @@ from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.rows import BREAK, JOINT
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.sources.files import Files, Location
+from trajectory_tools.store.episodes import EpisodeTable
 from trajectory_tools.store.filters import ALL_EPISODES, EpisodeFilter
 from trajectory_tools.store.store import Store
 
@@ -133,6 +134,10 @@ class _FilteredSeries(Series):
 
     def outline(self) -> list[Chain]:
         return [self._kept(chain) for chain in self._whole.outline()]
+
+    def episodes(self) -> EpisodeTable:
+        lines, metadata = self._whole.episodes()
+        return EpisodeTable(lines[self._episodes.mask(lines["id"])], metadata)
 
     def _kept(self, chain: Chain) -> Chain:
         for block in chain:

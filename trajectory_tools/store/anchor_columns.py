@@ -1,19 +1,21 @@
 """Which column of `info.ids` holds the anchors, whose priorities an update sets."""
 
 import collections
-from typing import NamedTuple
+import dataclasses
 
 import numpy as np
 
 from trajectory_tools.schema.specs import Array
 
-_MOST_BATCHES = 1024
+_MOST_BATCHES = 256
 _MOST_IDS = 1 << 17
 
 
-class _Drawn(NamedTuple):
+@dataclasses.dataclass
+class _Drawn:
     column: int
     ids: Array
+    is_updated: bool = False
 
 
 class AnchorColumns:
@@ -44,19 +46,25 @@ class AnchorColumns:
         items = ids[ids[:, 0] >= 0]  # A mixture's other sources have the id -1.
         if ids.shape[1] == 1 or not len(items):
             return 0
-        batches = [drawn for drawn in self._latest if drawn.ids.shape[1] == ids.shape[1]]
-        for drawn in reversed(batches):
-            if np.array_equal(drawn.ids, items):
-                return drawn.column
-        lines = _lines(items)
-        supersets = [drawn for drawn in batches if lines <= _lines(drawn.ids)]
-        shuffled = [drawn for drawn in supersets if len(drawn.ids) == len(items)]
-        columns = {drawn.column for drawn in shuffled[-1:] or supersets}
+        batches = [
+            drawn
+            for drawn in self._latest
+            if drawn.ids.shape[1] == ids.shape[1] and items[0, 0] in drawn.ids[:, 0]
+        ]
+        matches = [drawn for drawn in batches if np.array_equal(drawn.ids, items)]
+        if not matches:
+            lines = _lines(items)
+            supersets = [drawn for drawn in batches if lines <= _lines(drawn.ids)]
+            matches = [drawn for drawn in supersets if len(drawn.ids) == len(items)] or supersets
+        matches = [drawn for drawn in matches if not drawn.is_updated] or matches
+        columns = {drawn.column for drawn in matches}
         if len(columns) != 1:
             raise ValueError(
                 f"cannot tell which view these ids of width {ids.shape[1]} came from, and so which "
                 "of their rows has the priority. Pass it, as in view=tt.Windows(4)."
             )
+        for drawn in matches:
+            drawn.is_updated |= len(drawn.ids) == len(items)
         return columns.pop()
 
 

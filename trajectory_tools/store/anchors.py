@@ -22,11 +22,12 @@ from trajectory_tools.store.native import address, inline, kernel, prefetch, res
 from trajectory_tools.store.priorities import Priorities
 from trajectory_tools.store.sumtree import SumTree
 
-# How an item may meet the end of its episode before it has its `ahead` rows.
-SHORTEN = 0  # At any end, if there is a next observation or none is needed.
-PAD = 1  # Only at a termination.
-WHOLE = 2  # It must: the item is the episode.
-CROSS = 3  # It goes on into the stream's next episode.
+# How an item may meet the end of its episode before it has its `ahead` rows. No pick's mode has
+# these values, so that one cannot be taken for the other.
+SHORTEN = 10  # At any end, if there is a next observation or none is needed.
+PAD = 11  # Only at a termination.
+WHOLE = 12  # It must: the item is the episode.
+CROSS = 13  # It goes on into the stream's next episode.
 
 _SPARSE = 64  # With fewer anchors than one row in this many, trial and error is too slow.
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajectory_tools.schema.episode_ids import NUMBER_BITS
 from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.rows import ACTS, ENDS, STARTS, TERMINAL, Block, concatenate
 from trajectory_tools.schema.specs import Array
@@ -29,7 +28,7 @@ LINE = np.dtype(
 
 
 class EpisodeTable(NamedTuple):
-    lines: Array  # Oldest first.
+    lines: Array  # In stream order.
     metadata: dict[int, Metadata]  # By id.
 
     @classmethod
@@ -40,14 +39,7 @@ class EpisodeTable(NamedTuple):
         for number, stream in enumerate(streams):
             parts.append(_lines_of_stream(stream, metadata))
             parts[-1]["stream"] = number
-        lines = np.concatenate(parts)
-        return cls(lines[order_of(lines["id"])], metadata)
-
-
-def order_of(ids: Array) -> Array:
-    """Sorts runs by their first appearance, and each run's episodes by when they started."""
-    _, firsts, runs = np.unique(ids >> NUMBER_BITS, return_index=True, return_inverse=True)
-    return np.asarray(np.lexsort((abs(ids), firsts[runs])))
+        return cls(np.concatenate(parts), metadata)
 
 
 def is_whole(lines: Array) -> Array:

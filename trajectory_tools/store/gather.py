@@ -115,6 +115,10 @@ class Plan:
 
 def _check_bounds(pick: Pick, fields: int, columns: int, anchor: int) -> None:
     """The compiled loop trusts the plan."""
+    if not isinstance(pick, Pick) or not isinstance(pick.span, Span):
+        raise TypeError(f"expected what pick(field, Span(...)) returns, found {pick!r}")
+    if pick.mode not in (REPEAT, BLANK, ZEROS, IDS, MASK):
+        raise ValueError(f"a pick's mode must be REPEAT, BLANK or ZEROS, found {pick.mode!r}")
     first = pick.span.offset
     last = first if pick.span.length is None else first + pick.span.length - 1
     if not -anchor <= first <= last < columns - anchor:
@@ -122,8 +126,8 @@ def _check_bounds(pick: Pick, fields: int, columns: int, anchor: int) -> None:
             f"the view picks the rows from {first} to {last}, counted from its anchor, but it "
             f"reaches only from {-anchor} to {columns - anchor - 1}"
         )
-    if not 0 <= pick.field < fields or pick.mode not in (REPEAT, BLANK, ZEROS, IDS, MASK):
-        raise ValueError(f"the view asks for {pick}, of rows that have {fields} fields")
+    if not 0 <= pick.field < fields:
+        raise ValueError(f"the view picks field {pick.field}, of rows that have {fields}")
 
 
 def _cache_lines(copies: list[_Copy]) -> Array:

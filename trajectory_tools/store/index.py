@@ -239,7 +239,7 @@ def add_row(
     row, lane = counters[WRITTEN], lanes[lane_number]
     fresh_id = counters[_FIRST_ID] - counters[_EPISODES]
     had_ended = lane.flags & ENDS
-    relation, before = rule.apply(lane, told, step[0], step[1], step[2], fresh_id)
+    relation, before = rule.apply(lane, told, step, fresh_id, not told.flags & UNNUMBERED)
     flags, link, depth = np.int64(lane.flags), 0, 0
     if relation != rule.APART and lane.tail >= counters[OLDEST]:
         tail_slot = lane.tail % len(entries)

@@ -61,14 +61,16 @@ def _is_over(newest: Any) -> bool:
 
 @inline
 def apply(
-    newest: Any, told: Any, step_type: int, next_step_type: int, stops: bool, fresh_id: int
+    newest: Any, told: Any, step: tuple[int, int, bool], fresh_id: int, is_settled: bool
 ) -> tuple[int, int]:
     """Makes a row its stream's `newest`. Returns its relation to the row before, and that row's
     flags as they now are.
 
-    `told` is what the row's writer knows, and `stops` whether its discount is zero. An unnumbered
-    row that does not continue an episode gets `fresh_id`.
+    `told` is what the row's writer knows. `step` has its two step types, and whether its discount
+    is zero. An unnumbered row that does not continue an episode gets `fresh_id`. A row that
+    `is_settled` says itself whether it ends its episode.
     """
+    step_type, next_step_type, stops = step
     flags, before = np.int64(told.flags & WRITERS_FLAGS), np.int64(newest.flags)
     is_plain = told.flags & UNNUMBERED != 0
     is_adjacent = before != 0 and not flags & BREAK
@@ -100,7 +102,7 @@ def apply(
 
     if relation == APART:
         flags |= BREAK
-    if newest.omits_boundaries and next_step_type == LAST:
+    if newest.omits_boundaries and next_step_type == LAST and not is_settled:
         flags |= ENDS
     if flags & ACTS:
         flags |= TERMINAL if stops else 0
@@ -127,9 +129,13 @@ class Stream:
 
     def __init__(self, is_followed: bool = False) -> None:
         """`is_followed` says that an episode is known to start after the last row."""
-        self.next_id = 0  # Of unnumbered episodes. The reader sets it, and it counts down.
+        self._next_id, self._is_new_file = 0, False
         self._is_followed = is_followed
         self._newest = np.zeros(1, NEWEST_ROW)
+
+    def number_from(self, first_id: int) -> None:
+        """Gives the next row's episode this id, or skips it if that episode has one already."""
+        self._next_id, self._is_new_file = first_id, True
 
     def settled(self, blocks: Iterable[tuple[Block, Array | None]]) -> Iterator[Block]:
         """The blocks with their final ids and flags.
@@ -144,9 +150,10 @@ class Stream:
             if step_types is None:
                 step_types = step_fields.step_types(block)
             stops = step_fields.stops(block.layout, block.leaves)
-            before, self.next_id, is_final = _settle(
-                self._newest, block.row_info, step_types, stops, self.next_id
+            before, self._next_id, is_final = _settle(
+                self._newest, block.row_info, step_types, stops, self._next_id, self._is_new_file
             )
+            self._is_new_file = False
             if waiting is not None:
                 waiting.row_info["flags"][-1] = before
                 yield waiting
@@ -166,18 +173,19 @@ class Stream:
 
 @kernel
 def _settle(
-    state: Array, row_info: Array, step_types: Array, stops: Array, next_id: int
+    state: Array, row_info: Array, step_types: Array, stops: Array, next_id: int, is_new_file: bool
 ) -> tuple[int, int, bool]:
     """Returns the flags of the row before these, the next id, and whether the last flags stand."""
     newest, before_first = state[0], 0
     for i in range(len(row_info)):
         row = row_info[i]
-        _, before = apply(newest, row, step_types[0, i], step_types[1, i], stops[i], next_id)
+        step = step_types[0, i], step_types[1, i], stops[i]
+        relation, before = apply(newest, row, step, next_id, False)
         if i:
             row_info[i - 1].flags = before
         else:
             before_first = before
-        if row.flags & UNNUMBERED and newest.episode == next_id:
+        if row.flags & UNNUMBERED and (relation != CONTINUES or (is_new_file and i == 0)):
             next_id -= 1
         row.episode, row.step, row.flags = newest.episode, newest.step, newest.flags
     return before_first, next_id, newest.step_type == LAST or not _is_over(newest)

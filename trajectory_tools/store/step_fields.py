@@ -25,7 +25,7 @@ def step_type_fields(layout: Layout) -> list[int]:
         if spec.shape != () or spec.dtype.kind not in "iu":
             raise ValueError(
                 f"field {name!r}: expected one integer a row, found {spec}. Give rows one leading "
-                "axis, and each agent a buffer of its own."
+                "axis, with no batch axis before it, and each agent a buffer of its own."
             )
     return fields
 
@@ -70,6 +70,22 @@ def refuse_contradiction(types: Array) -> None:
             f"row {row + 1} is {WORDS[found[row]]}. Give each row the step type of the next, and "
             "add each episode by itself."
         )
+
+
+def without_padding(episode: Block, step_type: Array) -> Block:
+    """Cuts off what `Episodes` pads with: LAST rows of discount 0 that repeat the row before.
+
+    Only LAST after LAST proves that there is padding. One such row alone may be a boundary row.
+    """
+    if episode.size < 2 or not step_type[-1] == step_type[-2] == LAST:
+        return episode
+    is_padding = (step_type == LAST) & stops(episode.layout, episode.leaves)
+    is_padding[0] = False
+    for field in episode.layout.under("observation") + episode.layout.under("action"):
+        leaf = episode.leaves[field]
+        is_repeated = (leaf[1:] == leaf[:-1]) | (leaf[1:] != leaf[1:])
+        is_padding[1:] &= is_repeated.all(axis=tuple(range(1, leaf.ndim)))
+    return episode.take(slice(np.flatnonzero(~is_padding)[-1] + 1))
 
 
 def byte_positions(layout: Layout, offsets: list[int]) -> Array:

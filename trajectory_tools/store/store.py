@@ -139,19 +139,19 @@ class Store:
     def episode_block(self, rows: Any, values: Mapping[str, Nest] | None) -> Block:
         """Checks rows that are one whole episode, and its metadata."""
         ring, leaves = self.flatten(rows)
-        row_info = unnumbered(np.zeros(len(leaves[0]), np.int32))
-        row_info["flags"][:1] |= STARTS
-        row_info["flags"][-1:] |= ENDS
-        block = Block(ring.layout, leaves, row_info, writer="episodes")
+        block = Block(ring.layout, leaves, unnumbered(np.zeros(len(leaves[0]), int)), "episodes")
         try:
             if step_fields.step_type_fields(ring.layout):
                 step_types = step_fields.step_types(block)
                 step_fields.refuse_illegal(step_types)
                 step_fields.refuse_contradiction(step_types)
+                block = step_fields.without_padding(block, step_types[0])
             if values is not None:
                 block = block._replace(metadata={0: metadata.flattened(values)})
         except ValueError as error:
             self.refuse(error)
+        block.row_info["flags"][:1] |= STARTS
+        block.row_info["flags"][-1:] |= ENDS
         return block
 
     def add_block(self, block: Block) -> None:

@@ -35,8 +35,9 @@ class Episodes(View[Trajectory]):
         return "a finished episode that fits in the capacity"
 
     def grid(self, index: RowIndex, anchors: Array) -> Array:
-        longest = grids.longest_episode(index, anchors)
-        length = self.max_length or longest
+        if self.max_length is None:
+            return super().grid(index, anchors)
+        longest, length = grids.longest_episode(index, anchors), self.max_length
         if longest > length:
             raise ValueError(
                 f"an episode has {longest} rows, its boundary row included, and max_length is "

@@ -14,13 +14,15 @@ import numpy as np
 from trajectory_tools.schema.rows import ACTS, LAST
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.schema.trajectories import Trajectory, Transition
-from trajectory_tools.store.anchors import CROSS, WHOLE
+from trajectory_tools.store.anchors import CROSS, WHOLE, Reach
 from trajectory_tools.store.filters import EpisodeFilter
+from trajectory_tools.store.gather import Span
 from trajectory_tools.store.grids import ABSENT
+from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.native import kernel
 from trajectory_tools.store.store import Store, locked
 from trajectory_tools.views.reader import Batch, Reader
-from trajectory_tools.views.view import AnyView
+from trajectory_tools.views.view import AnyView, View
 
 _TRIES = 20
 _CELLS_AT_ONCE = 1 << 20
@@ -39,6 +41,32 @@ class JointInfo(NamedTuple):
     next_state: Any  # For `Transitions`; otherwise ().
 
 
+@dataclasses.dataclass(frozen=True, repr=False)
+class _States(View[Trajectory]):
+    """The steps on the time axis of a view whose own items have no `observation`."""
+
+    view: AnyView
+
+    def reach(self) -> Reach:
+        return self.view.reach()
+
+    def needs(self) -> str:
+        return self.view.needs()
+
+    def grid(self, index: RowIndex, anchors: Array) -> Array:
+        return self.view.grid(index, anchors)
+
+    def time_axis(self, columns: int) -> Span:
+        return self.view.time_axis(columns)
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.view.is_ragged
+
+    def __repr__(self) -> str:
+        return repr(self.view)
+
+
 class JointReader(Reader):
     def __init__(
         self,
@@ -54,7 +82,11 @@ class JointReader(Reader):
                 "AgentBuffers that a MultiAgentDriver filled from several agents, or their files."
             )
         self._agents = {agent: Reader(store, view) for agent, store in agents.items()}
-        super().__init__(joint, dataclasses.replace(view, fields=None), episodes)
+        steps_view = dataclasses.replace(view, fields=None)
+        fields = steps_view.field_numbers(next(iter(agents.values())).known_ring().layout)
+        if not isinstance(steps_view.picks(fields, Span(0)), Trajectory | Transition):
+            steps_view = _States(steps_view)
+        super().__init__(joint, steps_view, episodes)
         self.stores = [joint, *agents.values()]
         self._chosen = chosen
         self._by_step = self.reach.at_end in (WHOLE, CROSS)  # Columns are environment steps.

@@ -14,7 +14,7 @@ from trajectory_tools.store.gather import IDS, MASK, Pick, Plan
 from trajectory_tools.store.native import kernel
 from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store, locked
-from trajectory_tools.views.view import AnyView, View
+from trajectory_tools.views.view import AnyView, checked_reach
 
 _MOST_PLANS = 256
 
@@ -36,11 +36,9 @@ class Reader:
     """Every method takes the store's lock, so that a batch is never torn by a write."""
 
     def __init__(self, store: Store, view: AnyView, episodes: EpisodeFilter = ALL_EPISODES) -> None:
-        if not isinstance(view, View):
-            raise TypeError(f"expected a view such as tt.Windows(4), found {view!r}")
         self.store, self.view, self.episodes = store, view, episodes
         self.stores = [store]
-        self.reach = view.reach()
+        self.reach = checked_reach(view)
         if self.reach.at_end == CROSS and episodes.splits:
             raise ValueError("Rollouts cross episodes, so they cannot be split by episode")
         self._plans: dict[tuple[int, ...], Plan] = {}
@@ -107,6 +105,7 @@ class Reader:
 
     def _plan(self, ring: Ring, grid: Array) -> Plan:
         time_axis = self.view.time_axis(grid.shape[1])
+        anchor_column(self.view, grid.shape[1])
         items = self.view.picks(self.view.field_numbers(ring.layout), time_axis)
         picks = items, Pick(0, time_axis, IDS), Pick(0, time_axis, MASK)
         return Plan(ring, picks, grid.shape, self.reach.behind)
@@ -139,10 +138,10 @@ class Reader:
 
 def anchor_column(view: AnyView, width: int) -> int:
     """Where the anchors are in a view's `info.ids`."""
-    column = -view.time_axis(width).offset
-    if not 0 <= column < width:
-        raise ValueError(f"ids of width {width} do not hold the anchors of {view}")
-    return column
+    offset, length = view.time_axis(width)
+    if not 0 <= -offset < min(length or 1, width):
+        raise ValueError(f"the ids of {view}, of width {width}, do not include its anchor")
+    return -offset
 
 
 @kernel

@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 import optree
 
+from trajectory_tools.schema.arguments import MOST_STEPS, whole_number
 from trajectory_tools.schema.nests import path_name
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, STARTS
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory, Transition
 from trajectory_tools.store import grids
-from trajectory_tools.store.anchors import CROSS, Reach
+from trajectory_tools.store.anchors import CROSS, PAD, SHORTEN, WHOLE, Reach
 from trajectory_tools.store.gather import BLANK, REPEAT, Pick, Span
 from trajectory_tools.store.index import AFTER, RowIndex
 
@@ -46,11 +47,13 @@ class View(abc.ABC, Generic[Items]):
     @property
     def is_ragged(self) -> bool:
         """Whether the time axis differs between batches."""
-        return False
+        return self.reach().at_end == WHOLE
 
     def grid(self, index: RowIndex, anchors: Array) -> Array:
         """The ids of the rows that each anchor reaches. The anchors are column `behind`."""
         behind, ahead, at_end = self.reach()
+        if at_end == WHOLE:
+            ahead = grids.longest_episode(index, anchors) - 1
         return grids.spread(index, anchors, behind, ahead, cross=at_end == CROSS)
 
     def time_axis(self, columns: int) -> Span:
@@ -69,7 +72,7 @@ class View(abc.ABC, Generic[Items]):
         return picks._replace(reward=reward, discount=discount)
 
     def finish(self, items: Items, index: RowIndex, grid: Array) -> Items:
-        """Whatever arithmetic the gathered items still need."""
+        """Whatever arithmetic each gathered item still needs. There may be any number, or none."""
         if index.has_real_ends and isinstance(items, Trajectory):
             if items.step_type.size == grid.size:
                 _show_real_ends(items, index, grid, self.reach().behind)
@@ -88,6 +91,29 @@ class View(abc.ABC, Generic[Items]):
 
 
 AnyView = View[Any]
+
+
+def checked_reach(view: AnyView) -> Reach:
+    """Refuses what would make a view give wrong items."""
+    if not isinstance(view, View):
+        raise TypeError(f"expected a view such as tt.Windows(4), found {view!r}")
+    name, declared = type(view).__name__, {field.name for field in dataclasses.fields(view)}
+    if undeclared := vars(view).keys() - declared:  # Equal views share their plans.
+        raise TypeError(
+            f"{name} has the attributes {sorted(undeclared)}, which are not its fields. Declare "
+            "them, under @dataclasses.dataclass(frozen=True)."
+        )
+    reach = view.reach()
+    if not isinstance(reach, Reach) or reach.at_end not in (SHORTEN, PAD, WHOLE, CROSS):
+        raise TypeError(
+            f"{name}.reach must return a Reach, with at_end one of the constants in "
+            f"store/anchors.py, found {reach!r}"
+        )
+    return Reach(
+        whole_number("behind", reach.behind, least=0, most=MOST_STEPS),
+        whole_number("ahead", reach.ahead, least=0),
+        reach.at_end,
+    )
 
 
 def pick(fields: Any, span: Span, mode: int = REPEAT) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from trajectory_tools.formats.format import OURS
 from trajectory_tools.schema import metadata, nests
 from trajectory_tools.schema.metadata import Metadata
-from trajectory_tools.schema.specs import TEXT, Array, as_array
+from trajectory_tools.schema.specs import TEXT, Array
 
 _BOOKKEEPING = ("id", "total_steps")
 _MOST_BYTES = 16 << 10  # HDF5 refuses an attribute of 64 KiB.
@@ -20,7 +20,7 @@ def read(attributes: dict[str, Any]) -> Metadata:
     for path, value in nests.walk(attributes, lists_are_leaves=True):
         if path[0] not in (*_BOOKKEEPING, OURS):
             with contextlib.suppress(ValueError):  # Such as a list of dicts, in Arrow's JSON.
-                values[nests.path_name(path)] = as_array(value)
+                values |= metadata.flattened({nests.path_name(path): value})
     return values
 
 

@@ -52,7 +52,11 @@ def read(folder: str, options: ReadOptions) -> tuple[Hashable, Series]:
             records = dataset.records(layout, writing.restorer(layout))
             rows = outline.rows - outline.padding
             return notes.agent, EpisodicSeries(
-                records, rows, notes.streams or streams, dataset.digest()
+                records,
+                rows,
+                notes.streams or streams,
+                dataset.digest(),
+                cut_streams=notes.cut_streams,
             )
     layout = _widest(dataset.layouts(outline.samples))
     records = dataset.records(layout, functools.partial(_episode, layout))

@@ -183,7 +183,8 @@ def _ours(split: _Split, features: Features, layout: Layout, notes: Notes) -> Se
                 writing.restored(layout, places, part, metadata, len(parts) > 1) for part in parts
             ]
 
-    streams = notes.streams
+    streams, cut_streams = notes.streams, notes.cut_streams
     if streams is None or [group for stream in streams for group in stream] != list(split.shards):
-        streams = [list(split.shards)]
-    return EpisodicSeries(Records(layout, read_group), rows, streams, split.origin, None, texts)
+        streams, cut_streams = [list(split.shards)], []
+    found = Records(layout, read_group)
+    return EpisodicSeries(found, rows, streams, split.origin, None, texts, cut_streams)

@@ -53,8 +53,10 @@ class LastSteps:
     def __init__(self, told: LastRows | None) -> None:
         self._told, self._evidence = told, Evidence()
         self._flagged = self._flagged_zeros = self._unflagged_actions = 0
+        self._has_discounts = False  # Some datasets leave every one at zero.
 
     def add(self, steps: Steps) -> None:
+        self._has_discounts |= bool(has_value(steps.get("discount", ()), length(steps)).any())
         is_zero = not _is_set(steps, "action", "reward")
         if not _is_set(steps, "is_last", "is_terminal"):
             if not is_zero:
@@ -70,11 +72,13 @@ class LastSteps:
             if _has_float_action(steps):
                 self._evidence.blank += 1
         if "discount" in steps and length(steps) > 1 and not _is_set(steps, "discount", row=-2):
-            # Some datasets leave every discount at zero.
+            # A run of zeros is no sign: some datasets mark every step after a success so.
             if length(steps) == 2 or _is_set(steps, "discount", row=-3):
                 self._evidence.after_termination += 1
 
     def decide(self, path: str) -> None:
+        if not self._has_discounts:
+            self._evidence.after_termination = 0
         if self._flagged_zeros >= _NEARLY_ALL * self._flagged:  # A discrete action is often 0.
             self._evidence.blank = self._flagged_zeros
         if self._told is None:
@@ -93,7 +97,7 @@ class LastSteps:
             return False
         if "action" not in steps:
             return True
-        if "discount" in steps:
+        if self._has_discounts:
             return _is_set(steps, "discount")  # On a reset, EnvLogger writes a step of zeros.
         return not _has_float_action(steps) and bool(self._unflagged_actions or self._flagged)
 

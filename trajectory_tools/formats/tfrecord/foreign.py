@@ -96,13 +96,13 @@ class Survey:
         terminates = stops & ~is_last
         evidence = self.evidence
         evidence.after_termination += int(self._has_terminated and is_last[0])
-        evidence.after_termination += np.count_nonzero(terminates[:-1] & is_last[1:])
-        evidence.rewarded += np.count_nonzero(is_last & has_value(rows.reward, len(is_last)))
+        evidence.after_termination += int(np.count_nonzero(terminates[:-1] & is_last[1:]))
+        evidence.rewarded += int(np.count_nonzero(is_last & has_value(rows.reward, len(is_last))))
         self._has_terminated = bool(terminates[-1])
         if (is_last & stops).any():
             self.last_rows_stop = True
             acts = has_value(rows.action, len(is_last))
-            evidence.acting += np.count_nonzero(is_last & stops & acts)
+            evidence.acting += int(np.count_nonzero(is_last & stops & acts))
 
     @property
     def is_enough(self) -> bool:
@@ -166,14 +166,18 @@ class Translator:
     ) -> Array:
         """What the conventions tell, and the step types do not."""
         is_last, promised = step_types[0] == LAST, step_types[1]
-        ends = is_last | (promised == FIRST)
+        labels_starts = FIRST in convention.step_types and convention.has_step_types
+        ends = is_last.copy()
+        if not labels_starts:
+            ends |= promised == FIRST
         if LAST not in convention.step_types and is_added is None:
-            ends |= (promised == LAST) | step_fields.stops(block.layout, block.leaves)
+            ends |= promised == LAST
+            if not labels_starts or not convention.has_next_step_types:
+                ends |= step_fields.stops(block.layout, block.leaves)
         acts = ~is_last
         if convention.last_rows == "real":
             acts = np.ones_like(acts) if is_added is None else ~is_added
         if self._has_ended is None:
-            labels_starts = FIRST in convention.step_types and convention.has_step_types
             self._has_ended = not labels_starts or bool(is_last[0])
         starts = acts & np.append(self._has_ended, ends[:-1])
         self._has_ended = bool(ends[-1])

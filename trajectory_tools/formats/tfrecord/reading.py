@@ -118,7 +118,7 @@ class ShardSeries(Series):
         for shard, following in itertools.pairwise([*group, None]):
             assert shard is not None
             convention, survey, done = self._convention(shard, as_written), Survey(), 0
-            stream.next_id = self._first_ids[shard.path]
+            stream.number_from(self._first_ids[shard.path])
             for leaves, _ in _decoded(shard, None):
                 found, count = shard.sidecar.layout.unflatten(leaves), len(leaves[0])
                 rows = foreign.as_trajectory(found, count, np)
