@@ -12,6 +12,8 @@ import trajectory_tools as tt
 from tests.faults import numbered, observed, rows_of
 from tests.twin import episode, stack
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
@@ -105,7 +107,6 @@ def installed(tmp_path):
     return package, run
 
 
-@pytest.mark.slow
 def test_a_read_only_install_and_home(installed, home):
     package, run = installed
     subprocess.run(["chmod", "-R", "a-w", package, home], check=True)
@@ -124,7 +125,6 @@ def test_a_read_only_install_and_home(installed, home):
     assert not list(package.rglob("*.nbi"))
 
 
-@pytest.mark.slow
 def test_an_upgrade_never_runs_a_cached_kernel(installed):
     package, run = installed
     (package / "trial.py").write_text(

@@ -16,6 +16,8 @@ from tests import twin
 from tests.twin import all_rows, assert_same, episode, every_item, example, stack, whole
 from trajectory_tools import collectors, datasets
 
+pytestmark = pytest.mark.slow
+
 THEIR_DTYPES = [np.dtype(code).name for code in "efdbhiqBH"]
 HERE = Path(__file__).parent.parent
 
@@ -40,7 +42,6 @@ def varied(**more):
     return buffer, rows
 
 
-@pytest.mark.slow
 def test_tf_agents_reads_our_files_and_we_read_its(reference_python, tmp_path):
     mask = np.array([True, False, True])
     buffer, rows = varied(mask=mask, say=np.array([b"a", b"", b"c"], object))
@@ -59,7 +60,6 @@ def test_tf_agents_reads_our_files_and_we_read_its(reference_python, tmp_path):
         )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("place", ["{}/a b [é]", "ram://{}"])
 def test_every_dtype_survives(compression, place, tmp_path):
@@ -90,7 +90,6 @@ def test_any_agent_name_stays_inside_and_comes_back(tmp_path):
     }
 
 
-@pytest.mark.slow
 def test_the_writer_stores_what_the_buffers_store(tmp_path):
     buffers, env = tt.AgentBuffers(), collectors.make_env(simple_spread_v4, 3)
     with tt.TFRecordWriter(tmp_path, shard_bytes=6000) as writer:
@@ -193,7 +192,6 @@ for trial in range(12):
 """
 
 
-@pytest.mark.slow
 def test_everything_flushed_survives_kill_9(tmp_path):
     subprocess.run(
         [sys.executable, "-c", KILLED, tmp_path], check=True, cwd=HERE.parent, timeout=200
@@ -261,7 +259,6 @@ def test_a_newer_format_is_refused(tmp_path):
         tt.load(tmp_path)
 
 
-@pytest.mark.slow
 def test_streamed_samples_cover_every_item_equally(tmp_path):
     buffer, slow, _ = twin.filled(3, capacity=600, lanes=3, ticks=200)
     tt.export(buffer, tmp_path, shard_bytes=3000)

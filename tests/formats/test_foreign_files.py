@@ -25,6 +25,8 @@ from trajectory_tools.bridge.internals import StructuredValue
 from trajectory_tools.formats.tfrecord import records, sidecar
 from trajectory_tools.schema.specs import Layout
 
+pytestmark = pytest.mark.slow
+
 ROWS = stack(episode(10, [1, 2], True) + episode(20, [3, 4, 5], False))
 
 
@@ -34,7 +36,6 @@ def transitions(source, view=tt.Transitions(), **options):  # noqa: B008
     return list(zip(step.observation, after.observation, after.reward, after.discount))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "rows", "episodes", "rewards", "actions", "steps"),
     [

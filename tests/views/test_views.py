@@ -72,7 +72,7 @@ def test_a_time_limit_does_not_leak_into_the_next_episode():
 
 
 @pytest.mark.parametrize("priorities", [False, True])
-@pytest.mark.parametrize("disk", [False, True])
+@pytest.mark.parametrize("disk", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("seed", range(6))
 def test_samples_are_the_twins_items_while_the_ring_turns(seed, disk, priorities, tmp_path):
     random = np.random.default_rng(seed)
