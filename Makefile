@@ -9,7 +9,7 @@ demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 
 quick: .venv/dev-ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 test: .venv/dev-ready reference
 	$(BIN)/python -m pytest -n 2 --dist loadfile

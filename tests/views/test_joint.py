@@ -4,7 +4,7 @@ from pettingzoo.classic import tictactoe_v3
 
 import trajectory_tools as tt
 from tests import toys
-from tests.twin import LAST, assert_same, example, whole
+from tests.twin import LAST, assert_same, example, take, whole
 from trajectory_tools import collectors, datasets
 
 SHIFTS = {"a": (0, 4), "b": (0, 2), "c": (1, 3)}
@@ -107,9 +107,13 @@ def test_agents_can_be_chosen(aligned):
         buffers.sample(tt.Windows(2), 3, agents=["d"])
 
 
-@pytest.mark.parametrize("capacity", [17, 1000])  # In the small one, some steps are drawn again.
-def test_joint_weights_are_largest_for_the_rarest_items(capacity):
-    buffers, _ = collected(capacity, priorities=tt.Prioritized(alpha=1, beta=0.5))
+@pytest.mark.parametrize("evicts", [False, True])
+def test_joint_weights_are_largest_for_the_rarest_items(evicts):
+    buffers, _ = collected(200, priorities=tt.Prioritized(alpha=1, beta=0.5))
+    if evicts:  # One agent loses old rows, so the steps that need those are drawn again.
+        rows = take(whole(buffers["b"], tt.Episodes())[0], 0)
+        for _ in range(50):
+            buffers["b"].add_episode(rows)
     view = tt.Transitions(history=2)
     every = whole(buffers, view, aligned=True)[1]["a"]
     buffers.update_priorities(every.ids, 1 + every.state[:, -1])
