@@ -105,12 +105,21 @@ class Plan:
         ring.check_after_reading()
         leaves = [np.ndarray(shape, dtype, raw, start + at) for shape, dtype, at in self._arrays]
         for position, pick, columns in self._unpacked:
-            ids, spec = leaves[position], ring.layout.specs[pick.field]
-            wanted = ids >= 0 if pick.mode == REPEAT else grid[:, columns].reshape(ids.shape) >= 0
-            leaves[position] = spec.zeros(ids.shape)
-            if pick.mode != ZEROS:
-                leaves[position][wanted] = ring.columns.unpacked[pick.field].gather(ids[wanted])
+            cells = grid[:, columns].reshape(leaves[position].shape)
+            leaves[position] = _from_column(ring, pick, leaves[position], cells)
         return self._tree.unflatten(leaves)
+
+
+def _from_column(ring: Ring, pick: Pick, ids: Array, cells: Array) -> Array:
+    column = ring.columns.unpacked[pick.field]
+    is_wanted = ids >= 0 if pick.mode == REPEAT else cells >= 0
+    if pick.mode == ZEROS:
+        is_wanted[...] = False
+    if is_wanted.all():
+        return column.gather(ids)
+    values = ring.layout.specs[pick.field].zeros(ids.shape)
+    values[is_wanted] = column.gather(ids[is_wanted])
+    return values
 
 
 def _check_bounds(pick: Pick, fields: int, columns: int, anchor: int) -> None:

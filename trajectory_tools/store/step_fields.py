@@ -1,10 +1,12 @@
 """The fields that the episode rule reads: the two step types and the discount."""
 
+import functools
+
 import numpy as np
 
 from trajectory_tools.schema.rows import FIRST, LAST, MID, Block
 from trajectory_tools.schema.specs import Array, Layout
-from trajectory_tools.store.native import inline
+from trajectory_tools.store.native import inline, kernel
 
 NO_STEP_TYPE = -1  # Where rows have none. Without any, a stream is one endless episode.
 NAMES = ("step_type", "next_step_type")
@@ -15,11 +17,12 @@ STEP_TYPE_AT, NEXT_STEP_TYPE_AT, _STEP_TYPE_SIZE, _NEXT_STEP_TYPE_SIZE = range(4
 _DISCOUNT_AT, _MASKS = 4, 5
 
 
-def step_type_fields(layout: Layout) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def step_type_fields(layout: Layout) -> tuple[int, ...]:
     """The positions of the two step types among the leaves. Empty if the rows have no episodes."""
     if not set(NAMES) <= set(layout.names) or not layout.under("discount"):
-        return []
-    fields = [layout.names.index(name) for name in NAMES]
+        return ()
+    fields = tuple(layout.names.index(name) for name in NAMES)
     for name, field in zip(NAMES, fields):
         spec = layout.specs[field]
         if spec.shape != () or spec.dtype.kind not in "iu":
@@ -45,6 +48,19 @@ def stops(layout: Layout, leaves: list[Array]) -> Array:
     for field in fields:
         found &= ~leaves[field].any(axis=tuple(range(1, leaves[field].ndim)))
     return found
+
+
+@kernel
+def is_regular(types: Array) -> bool:
+    """Whether these are the step types of one sound episode. It spares the slower checks."""
+    count = types.shape[1]
+    for row in range(count):
+        step_type, next_step_type = types[0, row], types[1, row]
+        if not (FIRST <= step_type <= LAST and FIRST <= next_step_type <= LAST):
+            return False
+        if row + 1 < count and (step_type == LAST or next_step_type != types[0, row + 1]):
+            return False
+    return True
 
 
 def refuse_illegal(types: Array) -> None:

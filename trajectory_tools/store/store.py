@@ -141,8 +141,8 @@ class Store:
         ring, leaves = self.flatten(rows)
         block = Block(ring.layout, leaves, unnumbered(np.zeros(len(leaves[0]), int)), "episodes")
         try:
-            if step_fields.step_type_fields(ring.layout):
-                step_types = step_fields.step_types(block)
+            step_types = step_fields.step_types(block)
+            if step_fields.step_type_fields(ring.layout) and not step_fields.is_regular(step_types):
                 step_fields.refuse_illegal(step_types)
                 step_fields.refuse_contradiction(step_types)
                 block = step_fields.without_padding(block, step_types[0])

@@ -16,7 +16,7 @@ from trajectory_tools.formats.format import load_json
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.metadata import Metadata
-from trajectory_tools.schema.nests import Path, map_leaves, path_name
+from trajectory_tools.schema.nests import Path, path_name
 from trajectory_tools.schema.specs import Spec, as_array, as_spec
 
 Steps = dict[str, Any]
@@ -132,21 +132,25 @@ def decoder(
         {"steps": tfds.features.Sequence(nests.from_paths(steps)), **nests.from_paths(episode)}
     )
 
-    def parse(payload: tf.Tensor) -> Any:
-        return record.deserialize_example(payload, decoders=skipped if packed else None)
+    step_paths, names = list(steps), [path_name(path) for path in episode]
+
+    def parse(payload: tf.Tensor) -> list[tf.Tensor]:
+        found = record.deserialize_example(payload, decoders=skipped if packed else None)
+        wanted = [("steps", *path) for path in steps] + list(episode)
+        return [nests.value_at(found, path) for path in wanted]
 
     # Calling the function itself would warn of retracing once several datasets have been opened.
     parsed = tf.function(parse, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string))
 
     def decode(payload: bytes) -> tuple[Steps, Metadata]:
-        found = map_leaves(lambda leaf: leaf.numpy(), parsed(tf.constant(payload)))
-        values = dict(nests.walk(found.pop("steps")))
+        arrays = [tensor.numpy() for tensor in parsed(tf.constant(payload))]
+        values = dict(zip(step_paths, arrays))
         for path, encoding in packed.items():
             values[path] = _unpacked(values[path], steps[path], encoding, path)
         if len({len(leaf) for leaf in values.values()}) > 1:
             lengths = {path_name(path): len(leaf) for path, leaf in values.items()}
             raise ValueError(f"its fields differ in length, {lengths}")
-        metadata = {path_name(path): as_array(value) for path, value in nests.walk(found)}
+        metadata = dict(zip(names, map(as_array, arrays[len(step_paths) :])))
         return nests.from_paths(values), metadata
 
     return decode

@@ -97,9 +97,15 @@ class _EpisodeFields:
         shared = {name: s for name, s in self._shared.items() if str(specs.get(name)) == str(s)}
         self._has_others |= not len(shared) == len(self._shared) == len(specs)
         self._shared = shared
+        if not values:
+            return self._without_metadata
         example = nests.from_paths({tuple(name.split("/")): values[name] for name in shared})
         example[OURS] = metadata.to_json(values)
         return bytes(self._serializer(tuple(shared))(example))
+
+    @functools.cached_property
+    def _without_metadata(self) -> bytes:
+        return bytes(self._serializer(())({OURS: metadata.to_json({})}))
 
     def _new_serializer(self, names: tuple[str, ...]) -> Any:
         features = self._shared_features() | {OURS: tfds.features.Text()}

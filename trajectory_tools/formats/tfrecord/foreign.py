@@ -51,8 +51,9 @@ def as_trajectory(record: Any, count: Any, ops: Any) -> Any:
         return record
 
     def field(name: str, default: float, dtype: str) -> Any:
-        if tf.nest.flatten(fields.get(name, ())):
-            return fields[name]
+        value = fields.get(name, ())
+        if hasattr(value, "dtype") or tf.nest.flatten(value):
+            return value
         return ops.zeros([count], dtype) + np.dtype(dtype).type(default)
 
     return Trajectory(
@@ -138,13 +139,13 @@ class Translator:
         self._waiting: Any = None  # The last record of a block may need the one after it.
 
     def block(
-        self, records: Any, count: int, convention: Convention, is_end: bool
+        self, records: Any, rows: Any, convention: Convention, is_end: bool
     ) -> tuple[Block, Array | None]:
         """The rows, and the step types that the rule is to go by.
 
-        `is_end` says that no later record continues these.
+        `rows` are the records `as_trajectory`. `is_end` says that no later record continues them.
         """
-        rows, is_added = as_trajectory(records, count, np), None
+        is_added = None
         if isinstance(records, Transition):
             rows, is_added = self._unroll(self._after_waiting(records), convention, is_end)
         elif convention.late_stops or self._waiting is not None:

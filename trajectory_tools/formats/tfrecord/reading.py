@@ -126,7 +126,7 @@ class ShardSeries(Series):
                     self._check_their_rows(shard, rows, survey)
                 done += count
                 is_end = done == shard.rows and (following is None or following.starts_episode)
-                yield translator.block(found, count, convention, is_end)
+                yield translator.block(found, rows, convention, is_end)
 
     def _check_their_rows(self, shard: Shard, rows: Trajectory, survey: Survey) -> None:
         """Opening a shard looks only as far as its first clear sign."""

@@ -119,6 +119,9 @@ def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iter
             if not more:
                 return
             wanted = max(CHUNK_BYTES, len(rest))  # Doubles while a long record is incomplete.
+            if chunk.count and len(rest) < CHUNK_BYTES // 4 and type(file) is io.BufferedReader:
+                file.seek(-len(rest), io.SEEK_CUR)  # Cheaper than copying the next chunk behind it.
+                rest = b""
 
 
 def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:
