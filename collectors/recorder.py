@@ -11,7 +11,8 @@ from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.observers import Observers
 from trajectory_tools.collectors.results import Episode
 from trajectory_tools.collectors.row_maker import RowMaker, Total
-from trajectory_tools.schema.rows import JOINT, Block
+from trajectory_tools.schema.episode_ids import NUMBER_BITS
+from trajectory_tools.schema.rows import JOINT, Block, concatenate
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
 
@@ -89,7 +90,7 @@ class EpisodeRecorder:
 
     def _draw_first_episode(self) -> int:
         """Ids are unique across drivers by their high bits. Splits use the low, seeded ones."""
-        return secrets.randbits(30) << 32 | int(self._numbering.integers(1 << 30))
+        return secrets.randbits(30) << NUMBER_BITS | int(self._numbering.integers(1 << 30))
 
     def _keep(self, blocks: Mapping[Hashable, Block]) -> None:
         for agent, block in blocks.items():
@@ -101,6 +102,6 @@ class EpisodeRecorder:
 
 
 def _concatenated(blocks: list[Block]) -> Trajectory:
-    leaves = [np.concatenate(parts) for parts in zip(*(block.leaves for block in blocks))]
-    rows: Trajectory = blocks[0].layout.unflatten(leaves)
+    whole = concatenate(blocks)
+    rows: Trajectory = whole.layout.unflatten(whole.leaves)
     return rows
