@@ -1,7 +1,7 @@
 """What the formats that hold whole episodes share. We hold streams of rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, ROW_INFO, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store import rule
+from trajectory_tools.store.encoded import Containers
 from trajectory_tools.store.episodes import EpisodeTable
 
 
@@ -44,6 +45,8 @@ class EpisodicSeries(Series):
     outline_records: Records | None = None  # If the outline can be read faster.
     known_text_bytes: int | None = None
     cut_streams: Sequence[int] = ()  # Those that another took up from, before they were exported.
+    containers: Mapping[int, Containers] = dataclasses.field(default_factory=dict)
+    """Of the fields for which `records` gives `encoded.located` leaves."""
 
     def __post_init__(self) -> None:
         self.layout = self.records.layout
@@ -51,6 +54,9 @@ class EpisodicSeries(Series):
             self.text_bytes = self.known_text_bytes
 
     def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return list(map(self.decoded, self.encoded_chains(whole_streams)))
+
+    def encoded_chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
         parts = self.streams
         if not whole_streams:
             parts = [[group] for stream in self.streams for group in stream]

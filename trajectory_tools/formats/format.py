@@ -3,12 +3,13 @@
 import abc
 import importlib
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trajectory_tools.disk import filesystem
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.series import Series
+from trajectory_tools.schema import nests
 
 if TYPE_CHECKING:
     from trajectory_tools.formats.search import Search
@@ -26,6 +27,16 @@ class ReadOptions(NamedTuple):
     salvage: bool = False
     last_rows: LastRows | None = None
     split: str | None = None
+    fields: tuple[str, ...] | None = None
+    image_size: tuple[int, int] | None = None
+
+    def keeps(self, names: Iterable[str]) -> list[str]:
+        """Which of these observation fields are wanted.
+
+        `Files` drops the others and resizes images for every format. A format need only look at
+        `fields` and `image_size` to pass over what it could not read.
+        """
+        return list(names) if self.fields is None else nests.selected(names, self.fields)
 
 
 class Contents(NamedTuple):

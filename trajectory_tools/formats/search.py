@@ -44,6 +44,10 @@ class Search:
         above = self._run_above(folder)
         return None if above is None else (above, f"{paths.name(folder)}/{name}")
 
+    def file(self, path: str) -> Found:
+        """A file that the user has named."""
+        return Found(path, registry.TFRECORD)
+
     def is_leftover(self, shard: str) -> bool:
         place = self.place(shard)
         return place is not None and place[0].is_leftover(place[1])

@@ -3,7 +3,8 @@
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,10 @@ from trajectory_tools.bridge import callbacks
 from trajectory_tools.bridge.tensors import dtype_of
 from trajectory_tools.schema.rows import BREAK, FIRST, LAST, MID, Block
 from trajectory_tools.schema.specs import Array, Layout, text_bytes
-from trajectory_tools.store import step_fields
+from trajectory_tools.store import encoded, step_fields
+from trajectory_tools.store.encoded import Containers
 from trajectory_tools.store.episodes import EpisodeTable
+from trajectory_tools.store.helper import cores
 
 Chain = Iterator[Block]
 """Consecutive rows of one stream, in lane 0, as the episode rule has settled them.
@@ -23,11 +26,14 @@ No block is empty, and nothing is read before it is iterated.
 """
 
 OUTLINE = ("step_type", "next_step_type", "reward", "discount")
+_DECODED_BYTES = 4 << 20  # For each core.
 
 
 class Series(abc.ABC):
     layout: Layout
     rows: int  # At most this many.
+    containers: Mapping[int, Containers] = types.MappingProxyType({})
+    """For each field that `encoded_chains` leaves encoded, what its values lie in."""
 
     @abc.abstractmethod
     def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
@@ -37,9 +43,27 @@ class Series(abc.ABC):
         faults in place, for `check` to find.
         """
 
+    def encoded_chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        """The same, with `ENCODED` leaves for the fields that have `containers`."""
+        return self.chains(whole_streams, as_written)
+
+    def decoded(self, chain: Chain) -> Chain:
+        """One of `encoded_chains` as one of `chains`, a few megabytes at a time."""
+        if not self.containers:
+            yield from chain
+            return
+        at_once = max(_DECODED_BYTES * cores() // self.layout.row_bytes, cores())
+        for block in chain:
+            for start in range(0, block.size, at_once):
+                part = block.take(slice(start, start + at_once))
+                for field, containers in self.containers.items():
+                    spec = self.layout.specs[field]
+                    part.leaves[field] = encoded.decoded(containers, part.leaves[field], spec)
+                yield part
+
     def outline(self) -> list[Chain]:
         """Whole streams that need have only the parts in `OUTLINE`."""
-        return self.chains(whole_streams=True)
+        return self.encoded_chains(whole_streams=True)
 
     def episodes(self) -> EpisodeTable:
         return EpisodeTable.of(self.outline())
@@ -52,7 +76,7 @@ class Series(abc.ABC):
     def text_bytes(self) -> int:
         """What its strings take in memory. If it has any, this makes a pass over it."""
         fields = self.layout.text_fields
-        blocks = itertools.chain(*self.chains(whole_streams=True)) if fields else ()
+        blocks = itertools.chain(*self.encoded_chains(whole_streams=True)) if fields else ()
         return sum(text_bytes(block.leaves[field]) for block in blocks for field in fields)
 
     def dataset(self, check: Callable[[], None]) -> tf.data.Dataset:

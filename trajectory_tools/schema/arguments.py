@@ -1,6 +1,7 @@
 """Checks of the arguments that many calls share."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Literal
 
 MOST_ROWS = 2**31 - 1  # The links between rows are int32.
@@ -22,3 +23,11 @@ def whole_number(name: str, value: object, *, least: int = 1, most: int | None =
 def check_padding(pad: str) -> None:
     if pad not in ("repeat", "zeros"):
         raise ValueError(f'pad must be "repeat" or "zeros", found {pad!r}')
+
+
+def field_names(fields: Sequence[str] | None) -> tuple[str, ...] | None:
+    """A lone name counts as a list of one."""
+    if fields is None:
+        return None
+    names = (fields,) if isinstance(fields, str) else tuple(fields)
+    return tuple(map(str, names))

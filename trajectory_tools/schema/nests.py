@@ -1,6 +1,6 @@
 """Nests: values in dicts, tuples, lists and namedtuples. Every walk over one is here."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Path = tuple[Any, ...]
@@ -85,3 +85,29 @@ def from_paths(values: Mapping[Path, Any]) -> dict[Any, Any]:
             node = node.setdefault(key, {})
         node[path[-1]] = value
     return root
+
+
+def selected(names: Iterable[str], fields: Sequence[str]) -> list[str]:
+    """The names of the observation's leaves that are among the `fields`, or below one."""
+    names, found = list(names), set()
+    for field in fields:
+        below = {name for name in names if f"{name}/".startswith(f"{field}/")}
+        if not below:
+            raise ValueError(f"the observation has no field {field!r}; it has {names}")
+        found |= below
+    return [name for name in names if name in found]
+
+
+def select(nest: Any, fields: Sequence[str]) -> Any:
+    """Dicts with only these fields, each a key or keys joined by slashes."""
+    if not isinstance(nest, dict):
+        raise ValueError(f"fields selects keys of dicts, and {fields[0]!r} is not in one")
+    kept = {}
+    for key, child in nest.items():
+        prefix = f"{key}/"
+        below = [field.removeprefix(prefix) for field in fields if field.startswith(prefix)]
+        if any(prefix.startswith(f"{field}/") for field in fields):
+            kept[key] = child
+        elif below:
+            kept[key] = select(child, below)
+    return kept

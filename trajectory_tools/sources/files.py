@@ -14,10 +14,13 @@ from trajectory_tools.formats.search import Found, Search
 from trajectory_tools.formats.series import Series
 from trajectory_tools.formats.tfrecord import sidecar
 from trajectory_tools.schema import display
-from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.schema.arguments import field_names, whole_number
+from trajectory_tools.schema.rows import JOINT, label
+from trajectory_tools.sources import selection
 
 Location = paths.PathLike | Sequence[paths.PathLike]
 _ATTEMPTS = 3
+_MOST_SIDE = 1 << 14
 
 
 class Files:
@@ -28,7 +31,11 @@ class Files:
         salvage: Reads the good rows of a damaged file, and passes over a missing one.
         last_rows: Whether other programs' LAST rows are "filler" or hold a "real" action. By
             default the data decides.
-        split: Of an RLDS dataset; by default "train", or its only one.
+        split: Of an RLDS dataset, such as "train[:95%]"; by default "train", or its only one. Also
+            one of robomimic's masks, or of LeRobot's splits.
+        fields: Keeps only these parts of a dict observation. The others are never decoded, need no
+            fixed shape, and need no files.
+        image_size: The height and width at which the observation's images are decoded.
     """
 
     def __init__(
@@ -38,6 +45,8 @@ class Files:
         salvage: bool = False,
         last_rows: LastRows | None = None,
         split: str | None = None,
+        fields: Sequence[str] | None = None,
+        image_size: tuple[int, int] | None = None,
     ) -> None:
         if last_rows not in (None, "filler", "real"):
             raise ValueError(f'last_rows must be "filler" or "real", found {last_rows!r}')
@@ -45,7 +54,9 @@ class Files:
             raise TypeError(f"expected a buffer, a path or a list of paths, found {path!r}")
         given = [path] if isinstance(path, str | os.PathLike) else path
         self._patterns = [paths.resolve(one) for one in given]
-        self._options = ReadOptions(salvage, last_rows, split)
+        self.options = ReadOptions(
+            salvage, last_rows, split, field_names(fields), _size(image_size)
+        )
         for attempts_left in reversed(range(_ATTEMPTS)):
             search = Search()
             try:
@@ -64,7 +75,7 @@ class Files:
         for found in self._search(search):
             by_format.setdefault(found.format, []).append(found.path)
         for format, found_paths in by_format.items():
-            contents = format.read(found_paths, self._options, search)
+            contents = format.read(found_paths, self.options, search)
             has_shards_too = len(by_format) > 1 and registry.TFRECORD in by_format
             if has_shards_too or contents.series.keys() & self.series.keys():
                 other = next(one[0] for key, one in by_format.items() if key != registry.TFRECORD)
@@ -76,6 +87,22 @@ class Files:
                 f"{shown} holds no experience: no RLDS or Minari dataset, and no TFRecord rows "
                 "that their writer has committed"
             )
+        for agent in self.agents:
+            self.series[agent] = self._selected(agent)
+        has_images = any(selection.image_fields(self.series[agent]) for agent in self.agents)
+        if self.options.image_size and not has_images:
+            found_specs = display.part(self.series[self.agents[0]].layout, "observation")
+            raise ValueError(
+                f"image_size needs an observation field that is an image [H, W, C], found "
+                f"{found_specs}. Leave it out."
+            )
+
+    def _selected(self, agent: Hashable) -> Series:
+        try:
+            options = self.options
+            return selection.selected(self.series[agent], options.fields, options.image_size)
+        except ValueError as error:
+            raise ValueError(f"{label(agent)}{error}") from None
 
     def _search(self, search: Search) -> list[Found]:
         found: dict[str, Found] = {}  # Links and overlapping patterns may lead to a file twice.
@@ -84,12 +111,12 @@ class Files:
                 for below in search.below(path):
                     found.setdefault(paths.canonical(below.path), below)
             elif not search.is_leftover(path):
-                found.setdefault(paths.canonical(path), Found(path, registry.TFRECORD))
+                found.setdefault(paths.canonical(path), search.file(path))
         return list(found.values())
 
     def reopened(self) -> "Files":
         """The same paths, as they stand now."""
-        return Files(self._patterns, **self._options._asdict())
+        return Files(self._patterns, **self.options._asdict())
 
     @property
     def agents(self) -> list[Hashable]:
@@ -106,6 +133,15 @@ class Files:
             parts = [display.part(series.layout, name) for name in ("observation", "action")]
             lines.append([agent, f"{series.rows:,}", size, *parts])
         return display.table(["agent", "rows", "size", "observation", "action"], lines)
+
+
+def _size(image_size: object) -> tuple[int, int] | None:
+    if image_size is None:
+        return None
+    if not isinstance(image_size, tuple | list) or len(image_size) != 2:
+        raise ValueError(f"image_size must be (height, width), found {image_size!r}")
+    height, width = (whole_number("image_size", side, most=_MOST_SIDE) for side in image_size)
+    return height, width
 
 
 def _expand(path: str) -> list[str]:

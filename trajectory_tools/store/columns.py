@@ -1,40 +1,65 @@
 """Columns: the values of each field, by row id."""
 
-from typing import Protocol
+import abc
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from trajectory_tools.schema.specs import TEXT, Array, Layout, Spec, text_bytes
+from trajectory_tools.schema.specs import Array, Layout, Spec, text_bytes
 from trajectory_tools.store.native import reserve
 from trajectory_tools.store.scratch_file import ForkGuard
+from trajectory_tools.store.targets import Targets
+
+NO_SLOTS = np.empty(0, np.int64)
 
 
-class Column(Protocol):
-    """One field whose values differ in size."""
+class Column(abc.ABC):
+    """One field whose values differ in the room that they take."""
 
+    @abc.abstractmethod
     def write(self, first_id: int, values: Array) -> None:
         """Takes the values of rows that are about to be added. They disturb no row that is held."""
 
+    @abc.abstractmethod
     def gather(self, ids: Array) -> Array:
         """The values of these rows, in a new array."""
 
+    @abc.abstractmethod
     def release(self, oldest: int) -> None:
         """Frees the rows before this one."""
 
+    @abc.abstractmethod
     def nbytes(self, oldest: int, written: int) -> int:
-        """The memory that these rows take beyond their spec's `nbytes`."""
+        """The memory that these rows take outside their slots."""
 
 
-class TextColumn:
+class EncodedColumn(Column):
+    """Numbers that must be decoded. A batch asks once for each row, however often it holds it."""
+
+    spec: Spec
+
+    @abc.abstractmethod
+    def decode(self, ids: Array, targets: Targets) -> None:
+        """Fills in one target for each row."""
+
+    def gather(self, ids: Array) -> Array:
+        values = np.empty((ids.size, *self.spec.shape), self.spec.dtype)
+        self.decode(ids.ravel(), Targets.of(values))
+        return values.reshape(*ids.shape, *self.spec.shape)
+
+
+class ObjectColumn(Column):
+    """Strings, or anything else that holds Python objects."""
+
     def __init__(self, spec: Spec) -> None:
-        self._held = (0, np.empty((0, *spec.shape), TEXT))  # The id of the first, and the values.
-        self._oldest = 0
+        self._held = (0, spec.zeros((0,)))  # The id of the first, and the values.
+        self._spec, self._oldest = spec, 0
 
     def write(self, first_id: int, values: Array) -> None:
         start, array = self._held
         if first_id + len(values) > start + len(array):
             kept = array[self._oldest - start : first_id - start]
-            array = np.full((2 * len(kept) + len(values), *array.shape[1:]), b"", TEXT)
+            array = self._spec.zeros((2 * len(kept) + len(values),))
             array[: len(kept)] = kept
             start = self._oldest
             self._held = start, array
@@ -47,36 +72,49 @@ class TextColumn:
     def release(self, oldest: int) -> None:
         if oldest > self._oldest:
             start, array = self._held
-            array[self._oldest - start : oldest - start] = b""
+            array[self._oldest - start : oldest - start] = self._spec.zeros((1,))
             self._oldest = oldest
 
     def nbytes(self, oldest: int, written: int) -> int:
         start, array = self._held
-        return text_bytes(array[oldest - start : written - start])
+        held = array[oldest - start : written - start]
+        return held.nbytes + text_bytes(held)
 
 
-def packed_offsets(layout: Layout) -> list[int]:
-    """Where each field starts in a packed row, and where the last ends."""
-    sizes = [0 if spec.is_text else spec.nbytes for spec in layout.specs]
+def packed_offsets(layout: Layout, unpacked: Collection[int] = ()) -> list[int]:
+    """Where each field starts in a packed row, and where the last ends. Strings are never in it."""
+    sizes = [
+        0 if spec.is_text or field in unpacked else spec.nbytes
+        for field, spec in enumerate(layout.specs)
+    ]
     return [0, *np.cumsum(sizes).tolist()]
 
 
 class Columns:
     """All fields of a ring.
 
-    Those of fixed size are *packed* side by side in each row's slot, so that one compiled loop
-    copies them all with one read from memory. Each of the others has a `Column`.
+    Small ones are *packed* side by side in each row's slot, so that one compiled loop copies them
+    all with one read from memory. Strings, and the fields that are `given`, each have a `Column`.
     """
 
-    def __init__(self, layout: Layout, capacity: int, directory: str | None) -> None:
-        self._layout = layout
-        self.offsets = packed_offsets(layout)
+    def __init__(
+        self,
+        layout: Layout,
+        capacity: int,
+        directory: str | None = None,
+        given: Mapping[int, Column] = {},
+    ) -> None:
+        self.layout = layout
+        strings = {field: ObjectColumn(layout.specs[field]) for field in layout.text_fields}
+        self.unpacked: dict[int, Column] = {**strings, **given}
+        self.offsets = packed_offsets(layout, self.unpacked)
         self.sizes = np.diff(self.offsets)
         self.packed = reserve((capacity, self.offsets[-1]), np.uint8, directory)
         self.guard = None if directory is None else ForkGuard()
-        self.unpacked: dict[int, Column] = {
-            field: TextColumn(spec) for field, spec in enumerate(layout.specs) if spec.is_text
-        }
+
+    def packed_for(self, grid: Array) -> tuple[Array, Array]:
+        """Packed rows that include a grid's, and each cell's slot if that is not the ring's."""
+        return self.packed, NO_SLOTS
 
     def stage(self, first_id: int, leaves: list[Array]) -> bytes:
         """Writes the unpacked fields, and returns the bytes of the others, field after field."""
@@ -100,7 +138,7 @@ class Columns:
             if field in self.unpacked:
                 leaves.append(self.unpacked[field].gather(ids))
                 continue
-            span, spec = slice(*self.offsets[field : field + 2]), self._layout.specs[field]
+            span, spec = slice(*self.offsets[field : field + 2]), self.layout.specs[field]
             raw = self.packed[slots, span] if whole_rows is None else whole_rows[:, span]
             leaves.append(raw.view(spec.dtype).reshape(len(ids), *spec.shape))
         return leaves

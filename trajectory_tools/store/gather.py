@@ -7,6 +7,7 @@ import numpy as np
 import optree
 
 from trajectory_tools.schema.specs import Array, Spec
+from trajectory_tools.store.columns import EncodedColumn
 from trajectory_tools.store.grids import ABSENT
 from trajectory_tools.store.helper import meanwhile
 from trajectory_tools.store.index import OLDEST, WRITTEN, slot_of
@@ -19,6 +20,7 @@ from trajectory_tools.store.native import (
     recycled,
 )
 from trajectory_tools.store.ring import Ring
+from trajectory_tools.store.targets import Targets, copy_each
 
 # What a pick takes from each cell.
 REPEAT = 0  # The field, also on padding.
@@ -72,45 +74,68 @@ class Plan:
         leaves, self._tree = optree.tree_flatten(picks)
         (count, columns), self._size = shape, 0
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
-        self._unpacked: list[tuple[int, Pick, slice]] = []
-        copies = []
+        self._texts: list[tuple[int, Pick, slice]] = []
+        self._encoded: dict[EncodedColumn, list[_Copy]] = {}
+        copies: list[_Copy] = []
         for position, pick in enumerate(leaves):
             _check_bounds(pick, len(ring.layout.specs), columns, anchor)
             column, width = anchor + pick.span.offset, pick.span.length or 1
-            mode = pick.mode
-            if mode not in _SPEC_OF_MODE and pick.field in ring.columns.unpacked:
-                self._unpacked.append((position, pick, slice(column, column + width)))
+            mode, copied_by = pick.mode, copies
+            unpacked = None if mode in _SPEC_OF_MODE else ring.columns.unpacked.get(pick.field)
+            if isinstance(unpacked, EncodedColumn):
+                copied_by = self._encoded.setdefault(unpacked, [])
+            elif unpacked is not None:
+                self._texts.append((position, pick, slice(column, column + width)))
                 mode = IDS  # Its column looks them up afterwards.
             spec = _SPEC_OF_MODE.get(mode) or ring.layout.specs[pick.field]
             outer = (count,) if pick.span.length is None else (count, width)
             self._arrays.append((outer + spec.shape, spec.dtype, self._size))
             source = ring.columns.offsets[pick.field]
-            copies.append(_Copy(source, spec.nbytes, column, width, mode, self._size))
+            copied_by.append(_Copy(source, spec.nbytes, column, width, mode, self._size))
             self._size += -(-count * width * spec.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._copies = np.array(copies, np.int64)
         self._lines = _cache_lines(copies)
+        self._is_shared = count * sum(one.width * one.size for one in copies) >= _SHARED_BYTES
 
     def run(self, ring: Ring, grid: Array) -> Any:
         size, count = self._size + _ALIGNMENT, len(grid)
-        is_large = size >= _SHARED_BYTES
-        raw = recycled(size) if is_large else np.empty(size, np.uint8)
-        shared = (grid, self._copies, self._lines, ring.columns.packed, ring.index.counters, raw)
-        if is_large:
+        raw = recycled(size) if size >= _SHARED_BYTES else np.empty(size, np.uint8)
+        packed, slots = ring.columns.packed_for(grid)
+        shared = (grid, self._copies, self._lines, packed, slots, ring.index.counters, raw)
+        if self._is_shared:
             second_half = meanwhile(_gather, count // 2, count, *shared)
             start = min(_gather(0, count // 2, *shared), second_half())
         else:
             start = _gather(0, count, *shared)
         if start == _NOT_HELD:
             raise ValueError("the view's grid names a row that is not held. Widen its reach.")
+        for column, copies in self._encoded.items():
+            _decode(column, copies, grid, raw[start:])
         ring.check_after_reading()
         leaves = [np.ndarray(shape, dtype, raw, start + at) for shape, dtype, at in self._arrays]
-        for position, pick, columns in self._unpacked:
+        for position, pick, columns in self._texts:
             cells = grid[:, columns].reshape(leaves[position].shape)
-            leaves[position] = _from_column(ring, pick, leaves[position], cells)
+            leaves[position] = _strings(ring, pick, leaves[position], cells)
         return self._tree.unflatten(leaves)
 
 
-def _from_column(ring: Ring, pick: Pick, ids: Array, cells: Array) -> Array:
+def _decode(column: EncodedColumn, copies: list[_Copy], grid: Array, memory: Array) -> None:
+    """Decodes each row into the first cell that holds it, and copies it to the others."""
+    ids, starts = [], []
+    for one in copies:
+        cells = grid[:, one.column : one.column + one.width].ravel()
+        is_wanted = cells != ABSENT if one.mode == REPEAT else (cells >= 0) & (one.mode == BLANK)
+        ids.append(np.where(is_wanted, np.maximum(cells, ~cells), -1))
+        starts.append(one.target + np.arange(len(cells)) * one.size)
+    distinct, firsts, inverse = np.unique(np.concatenate(ids), True, True)
+    to = np.concatenate(starts)
+    origins = np.where(distinct < 0, -1, to[firsts])
+    column.decode(distinct[distinct >= 0], Targets(column.spec, memory, origins[distinct >= 0]))
+    is_copy = origins[inverse] != to
+    copy_each(memory, to[is_copy], memory, origins[inverse][is_copy], column.spec.nbytes)
+
+
+def _strings(ring: Ring, pick: Pick, ids: Array, cells: Array) -> Array:
     column = ring.columns.unpacked[pick.field]
     is_wanted = ids >= 0 if pick.mode == REPEAT else cells >= 0
     if pick.mode == ZEROS:
@@ -162,6 +187,7 @@ def _gather(
     copies: Array,
     lines: Array,
     packed: Array,
+    slots: Array,
     counters: Array,
     raw: Array,
 ) -> int:
@@ -171,7 +197,7 @@ def _gather(
     """
     capacity, row_bytes = packed.shape
     oldest, held = counters[OLDEST], np.uintp(counters[WRITTEN] - counters[OLDEST])
-    origin = oldest - oldest % capacity
+    origin = oldest - oldest % max(capacity, 1)
     start = -address(raw) % _ALIGNMENT
     words = raw[start : start + len(raw) - _ALIGNMENT].view(np.int64)
     columns = grid.shape[1]
@@ -188,7 +214,8 @@ def _gather(
                 row = max(cell, ~cell)
                 if np.uintp(row - oldest) >= held:
                     return _NOT_HELD
-                rows[ready] = address(packed) + slot_of(row, origin, capacity) * row_bytes
+                slot = slots[ready] if len(slots) else slot_of(row, origin, capacity)
+                rows[ready] = address(packed) + slot * row_bytes
                 for line in range(len(lines)):
                     prefetch(rows[ready] + lines[line])
             ready += 1

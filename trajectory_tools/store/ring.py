@@ -25,12 +25,11 @@ class HeldMetadata(NamedTuple):
 class Ring:
     """Its owner does the locking."""
 
-    def __init__(self, layout: Layout, capacity: int, directory: str | None, first_id: int) -> None:
+    def __init__(self, index: RowIndex, columns: Columns) -> None:
+        layout = columns.layout
         if not layout.specs:
             raise ValueError("a row needs at least one field")
-        self.layout = layout
-        self.index = RowIndex(capacity, first_id)
-        self.columns = Columns(layout, capacity, directory)
+        self.layout, self.index, self.columns = layout, index, columns
         self.metadata = collections.OrderedDict[int, HeldMetadata]()  # By episode, oldest first.
         self._positions = step_fields.byte_positions(layout, self.columns.offsets)
 
@@ -42,7 +41,7 @@ class Ring:
         """Of the values held."""
         held = self.index.oldest, self.index.written
         unpacked = sum(column.nbytes(*held) for column in self.columns.unpacked.values())
-        return len(self) * self.layout.row_bytes + unpacked
+        return len(self) * self.columns.offsets[-1] + unpacked
 
     def append(self, leaves: list[Array], row_info: Array, first_lane: int) -> int:
         """Adds checked rows in one compiled call, which Ctrl-C cannot split. Returns `written`."""

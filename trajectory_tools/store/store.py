@@ -16,7 +16,9 @@ from trajectory_tools.schema.specs import Array, Layout, Nest
 from trajectory_tools.store import step_fields
 from trajectory_tools.store.anchor_columns import AnchorColumns
 from trajectory_tools.store.anchors import Anchors, Reach
+from trajectory_tools.store.columns import Columns
 from trajectory_tools.store.filters import EpisodeFilter
+from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.lookup import Lookup
 from trajectory_tools.store.native import random_state
 from trajectory_tools.store.priorities import Priorities, Prioritized
@@ -69,7 +71,8 @@ class Store:
         raise ValueError(f"{label(self.agent)}{reason}") from None
 
     def new_ring(self, layout: Layout) -> Ring:
-        return Ring(layout, self.capacity, self.directory, self.first_episode_id)
+        columns = Columns(layout, self.capacity, self.directory)
+        return Ring(RowIndex(self.capacity, self.first_episode_id), columns)
 
     def declare(self, layout: Layout) -> Ring:
         """Makes the ring for this layout, or checks that the ring has it."""

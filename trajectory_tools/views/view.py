@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 import numpy as np
 import optree
 
-from trajectory_tools.schema.arguments import MOST_STEPS, whole_number
-from trajectory_tools.schema.nests import path_name
+from trajectory_tools.schema import nests
+from trajectory_tools.schema.arguments import MOST_STEPS, field_names, whole_number
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, STARTS
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory, Transition
@@ -29,8 +29,7 @@ class View(abc.ABC, Generic[Items]):
     fields: Sequence[str] | None = dataclasses.field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
-        if self.fields is not None:
-            self._set("fields", (self.fields,) if isinstance(self.fields, str) else (*self.fields,))
+        self._set("fields", field_names(self.fields))
 
     def _set(self, name: str, value: object) -> None:
         """Replaces an argument with its checked form."""
@@ -83,11 +82,9 @@ class View(abc.ABC, Generic[Items]):
         rows: Trajectory = layout.unflatten(range(len(layout.specs)))
         if self.fields is None:
             return rows
-        names = [path_name(layout.paths[i][1:]) for i in layout.under("observation")]
-        for field in self.fields:
-            if not any(f"{name}/".startswith(f"{field}/") for name in names):
-                raise ValueError(f"the observation has no field {field!r}; it has {names}")
-        return rows._replace(observation=_select(rows.observation, self.fields))
+        names = [nests.path_name(layout.paths[i][1:]) for i in layout.under("observation")]
+        nests.selected(names, self.fields)
+        return rows._replace(observation=nests.select(rows.observation, self.fields))
 
 
 AnyView = View[Any]
@@ -145,17 +142,3 @@ def _show_real_ends(items: Trajectory, index: RowIndex, grid: Array, anchor: int
     next_step_type[is_real_end & ((grid >= 0) | is_relabelled)] = LAST
     is_past_end = is_there & (grid < 0) & (np.arange(grid.shape[1]) > anchor)
     step_type[is_past_end], next_step_type[is_past_end] = LAST, FIRST
-
-
-def _select(nest: Any, fields: Sequence[str]) -> Any:
-    if not isinstance(nest, dict):
-        raise ValueError(f"fields selects keys of dicts, and {fields[0]!r} is not in one")
-    selected = {}
-    for key, child in nest.items():
-        prefix = f"{key}/"
-        below = [field.removeprefix(prefix) for field in fields if field.startswith(prefix)]
-        if str(key) in fields:
-            selected[key] = child
-        elif below:
-            selected[key] = _select(child, below)
-    return selected
