@@ -14,7 +14,6 @@ from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, ROW_INFO,
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store import rule
 from trajectory_tools.store.encoded import Containers
-from trajectory_tools.store.episodes import EpisodeTable
 
 
 class Episode(NamedTuple):
@@ -41,7 +40,7 @@ class EpisodicSeries(Series):
     records: Records
     rows: int
     streams: Streams
-    origin: int  # An `episode_ids.digest` of the dataset.
+    origin: int = dataclasses.field()
     outline_records: Records | None = None  # If the outline can be read faster.
     known_text_bytes: int | None = None
     cut_streams: Sequence[int] = ()  # Those that another took up from, before they were exported.
@@ -66,10 +65,9 @@ class EpisodicSeries(Series):
         records = self.outline_records or self.records
         return [self._chain(records, groups) for groups in self.streams]
 
-    def episodes(self) -> EpisodeTable:
-        table = super().episodes()
-        table.lines["is_newest"][np.isin(table.lines["stream"], self.cut_streams)] = False
-        return table
+    def newest_are_cut(self) -> list[bool]:
+        cut = set(self.cut_streams)
+        return [number in cut for number in range(len(self.streams))]
 
     def _chain(self, records: Records, groups: list[range]) -> Chain:
         blocks = (

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from trajectory_tools.disk import paths
 from trajectory_tools.formats import names
 from trajectory_tools.formats.format import OURS, Contents, Format, ReadOptions, load_json
+from trajectory_tools.formats.joined import joined
+from trajectory_tools.formats.selection import selected
 from trajectory_tools.formats.series import Series
 from trajectory_tools.schema.rows import LONE_AGENT
 
@@ -19,13 +21,15 @@ class FolderFormat(Format):
     notes_file = "metadata.json"  # Where an export of ours keeps its notes.
 
     def read(self, found: list[str], options: ReadOptions, search: "Search") -> Contents:
-        by_agent: dict[Hashable, Series] = {}
+        by_agent: dict[Hashable, dict[str, Series]] = {}
         for folder in found:
             agent, series = self.module("reading").read(folder, options)
-            if agent in by_agent:
-                raise ValueError(f"the source holds several datasets, such as {folder}. Name one.")
-            by_agent[agent] = series
-        return Contents(by_agent, {})
+            try:
+                series = selected(series, options.fields, options.image_size)
+            except ValueError as error:
+                raise ValueError(f"{folder}: {error}") from None
+            by_agent.setdefault(agent, {})[folder] = series
+        return Contents({agent: joined(parts) for agent, parts in by_agent.items()}, {})
 
     def is_agents_part(self, folder: str) -> bool:
         try:

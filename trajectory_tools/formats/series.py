@@ -32,6 +32,7 @@ _DECODED_BYTES = 4 << 20  # For each core.
 class Series(abc.ABC):
     layout: Layout
     rows: int  # At most this many.
+    origin = 0  # An `episode_ids.digest` of the dataset, if its episode ids come from one.
     containers: Mapping[int, Containers] = types.MappingProxyType({})
     """For each field that `encoded_chains` leaves encoded, what its values lie in."""
 
@@ -66,7 +67,13 @@ class Series(abc.ABC):
         return self.encoded_chains(whole_streams=True)
 
     def episodes(self) -> EpisodeTable:
-        return EpisodeTable.of(self.outline())
+        table = EpisodeTable.of(self.outline())
+        table.lines["is_newest"] &= ~np.array(self.newest_are_cut(), bool)[table.lines["stream"]]
+        return table
+
+    def newest_are_cut(self) -> list[bool]:
+        """For each whole stream, whether its last episode is known never to go on."""
+        return [False] * len(self.outline())
 
     def most_text_bytes(self) -> int:
         """At least what its strings take in memory."""

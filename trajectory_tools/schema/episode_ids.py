@@ -7,12 +7,14 @@ so make the id unique. A driver's ids are positive, and all others negative.
 
 import hashlib
 import secrets
+from typing import TypeVar
 
 from trajectory_tools.schema.specs import Array
 
 NUMBER_BITS = 32
 NUMBER_MASK = (1 << NUMBER_BITS) - 1
 _ORIGINS = (1 << 30) - 1
+Ids = TypeVar("Ids", int, Array)
 
 
 def digest(*parts: object) -> int:
@@ -32,3 +34,8 @@ def with_origin(ids: Array, origin: int | Array) -> Array:
     """Version 1 counted plain episodes from -1 in every run. This tells such runs apart."""
     has_none = (ids >> NUMBER_BITS) == -1
     return ids - has_none * (origin << NUMBER_BITS)  # type: ignore[no-any-return]
+
+
+def moved(ids: Ids, key: int) -> Ids:
+    """Ids with another origin and other numbers, which a `digest` decides. Neighbours stay so."""
+    return (ids & ~NUMBER_MASK ^ key << NUMBER_BITS) | (ids + key) & NUMBER_MASK

@@ -1,14 +1,16 @@
 """`Files`: finds what a path, glob, folder or list holds."""
 
 import os
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import natsort
 
 from trajectory_tools.disk import commit, filesystem, paths
-from trajectory_tools.formats import registry
+from trajectory_tools.formats import registry, selection
 from trajectory_tools.formats.format import Format, ReadOptions
+from trajectory_tools.formats.joined import joined
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.search import Found, Search
 from trajectory_tools.formats.series import Series
@@ -16,10 +18,10 @@ from trajectory_tools.formats.tfrecord import sidecar
 from trajectory_tools.schema import display
 from trajectory_tools.schema.arguments import field_names, whole_number
 from trajectory_tools.schema.rows import JOINT, label
-from trajectory_tools.sources import selection
 
 Location = paths.PathLike | Sequence[paths.PathLike]
 _ATTEMPTS = 3
+_VERSION = re.compile(r"(/\d+\.\d+\.\d+|-v\d+)(?=(\.\w+)?$)")  # As TFDS, Minari and D4RL write it.
 _MOST_SIDE = 1 << 14
 
 
@@ -69,26 +71,24 @@ class Files:
     def _open(self, search: Search) -> None:
         self.paths = [match for pattern in self._patterns for match in _expand(pattern)]
         self.metadata: dict[str, Any] = {}
-        self.series: dict[Hashable, Series] = {}
-        shown = ", ".join(self._patterns[:3])
         by_format: dict[Format, list[str]] = {}
-        for found in self._search(search):
+        self._found = self._search(search)
+        for found in self._found:
             by_format.setdefault(found.format, []).append(found.path)
+        by_agent: dict[Hashable, dict[str, Series]] = {}
         for format, found_paths in by_format.items():
             contents = format.read(found_paths, self.options, search)
-            has_shards_too = len(by_format) > 1 and registry.TFRECORD in by_format
-            if has_shards_too or contents.series.keys() & self.series.keys():
-                other = next(one[0] for key, one in by_format.items() if key != registry.TFRECORD)
-                raise ValueError(f"{shown} holds several datasets, such as {other}. Name one.")
-            self.series |= contents.series
+            for agent, series in contents.series.items():
+                by_agent.setdefault(agent, {})[found_paths[0]] = self._selected(agent, series)
             self.metadata |= contents.metadata
+        if len(by_format) > 1:  # It would describe only some of the steps.
+            by_agent.pop(JOINT, None)
+        self.series = {agent: joined(parts) for agent, parts in by_agent.items()}
         if not self.agents:
             raise FileNotFoundError(
-                f"{shown} holds no experience: no RLDS or Minari dataset, and no TFRecord rows "
-                "that their writer has committed"
+                f"{', '.join(self._patterns[:3])} holds no experience: no RLDS, Minari, HDF5 or "
+                "LeRobot dataset, and no TFRecord rows that their writer has committed"
             )
-        for agent in self.agents:
-            self.series[agent] = self._selected(agent)
         has_images = any(selection.image_fields(self.series[agent]) for agent in self.agents)
         if self.options.image_size and not has_images:
             found_specs = display.part(self.series[self.agents[0]].layout, "observation")
@@ -97,10 +97,11 @@ class Files:
                 f"{found_specs}. Leave it out."
             )
 
-    def _selected(self, agent: Hashable) -> Series:
+    def _selected(self, agent: Hashable, series: Series) -> Series:
+        if agent is JOINT:
+            return series
         try:
-            options = self.options
-            return selection.selected(self.series[agent], options.fields, options.image_size)
+            return selection.selected(series, self.options.fields, self.options.image_size)
         except ValueError as error:
             raise ValueError(f"{label(agent)}{error}") from None
 
@@ -108,11 +109,14 @@ class Files:
         found: dict[str, Found] = {}  # Links and overlapping patterns may lead to a file twice.
         for path in self.paths:
             if filesystem.is_folder(path):
-                for below in search.below(path):
+                for below in _one_kind(path, list(search.below(path))):
                     found.setdefault(paths.canonical(below.path), below)
             elif not search.is_leftover(path):
                 found.setdefault(paths.canonical(path), search.file(path))
         return list(found.values())
+
+    def stored_files(self) -> list[str]:
+        return [file for found in self._found for file in found.format.files_of(found.path)]
 
     def reopened(self) -> "Files":
         """The same paths, as they stand now."""
@@ -133,6 +137,22 @@ class Files:
             parts = [display.part(series.layout, name) for name in ("observation", "action")]
             lines.append([agent, f"{series.rows:,}", size, *parts])
         return display.table(["agent", "rows", "size", "observation", "action"], lines)
+
+
+def _one_kind(folder: str, found: list[Found]) -> list[Found]:
+    """Refuses datasets that may well be copies of each other, unless the user names each."""
+    unversioned: dict[str, str] = {}
+    for one in found:
+        twin = found[0].path if one.format != found[0].format else one.path
+        if one.format != registry.TFRECORD:
+            name = _VERSION.sub("", one.path)
+            twin = unversioned.setdefault(name, twin)
+        if twin != one.path:
+            raise ValueError(
+                f"{folder} holds several datasets that may be the same episodes, such as {twin} "
+                f"and {one.path}. Name one, or list those that you want."
+            )
+    return found
 
 
 def _size(image_size: object) -> tuple[int, int] | None:

@@ -11,7 +11,6 @@ from trajectory_tools.schema import nests
 from trajectory_tools.schema.rows import Block
 from trajectory_tools.schema.specs import Layout
 from trajectory_tools.schema.trajectories import Trajectory
-from trajectory_tools.store.episodes import EpisodeTable
 
 
 def selected(
@@ -54,6 +53,7 @@ def image_fields(series: Series) -> list[int]:
 class _Selection(Series):
     def __init__(self, whole: Series, layout: Layout) -> None:
         self._whole, self.layout, self.rows = whole, layout, whole.rows
+        self.origin = whole.origin
         self._sources = [whole.layout.paths.index(path) for path in layout.paths]
         self.containers = {
             field: whole.containers[source]
@@ -71,8 +71,8 @@ class _Selection(Series):
     def outline(self) -> list[Chain]:
         return self._whole.outline()
 
-    def episodes(self) -> EpisodeTable:
-        return self._whole.episodes()
+    def newest_are_cut(self) -> list[bool]:
+        return self._whole.newest_are_cut()
 
     def most_text_bytes(self) -> int:
         return self._whole.most_text_bytes() if self.layout.text_fields else 0
