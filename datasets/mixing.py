@@ -8,8 +8,11 @@ import numpy as np
 
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.sources.source import Part, Source
-from trajectory_tools.views.feeds import Feed, Take
+from trajectory_tools.store.native import states_at
+from trajectory_tools.views.feeds import Feed, Start, Take
 from trajectory_tools.views.reader import Batch
+
+_AT_ONCE = 1 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +37,7 @@ def mix(sources: Sequence[Source | Part], weights: Sequence[float]) -> Mixture:
     )
 
 
-def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed:
+def mixed(feeds: list[Feed], weights: Sequence[float]) -> Feed:
     if feeds[0].is_ragged:
         raise ValueError("a mixture of episodes needs one length: pass Episodes(max_length=...)")
     item_layouts = [Layout.of(feed.empty[0]) for feed in feeds]
@@ -46,11 +49,27 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
         raise ValueError("at most one source of a mixture may have priorities")
     layouts = [Layout.of(feed.empty) for feed in feeds]
 
-    def start() -> Take:
-        takes, random = [feed.start() for feed in feeds], np.random.default_rng(seed)
+    edges = np.cumsum(weights[:-1]) * 2.0**64
 
-        def leaves_of(number: int, count: int) -> list[Array]:
-            items, info = takes[number](count)
+    def sources_at(seed: int, positions: Array) -> Array:
+        return edges.searchsorted(states_at(seed, positions).astype(np.float64), "right")
+
+    def drawn_before(at: Start) -> Array:
+        """How many items each source has given. Only a stream needs to know."""
+        counts = np.zeros(len(feeds), np.int64)
+        for first in range(0, at.position, _AT_ONCE) if any(f.is_streamed for f in feeds) else ():
+            positions = np.arange(first, min(first + _AT_ONCE, at.position))
+            counts += np.bincount(sources_at(at.seed, positions), minlength=len(feeds))
+        return counts
+
+    def start(at: Start) -> Take:
+        takes = [
+            feed.start(at.branch(number)._replace(position=int(count)))
+            for number, (feed, count) in enumerate(zip(feeds, drawn_before(at)))
+        ]
+
+        def leaves_of(number: int, positions: Array) -> list[Array]:
+            items, info = takes[number](positions)
             # The agents of a joint batch share these arrays.
             shared: Any = next(iter(info.values())) if isinstance(info, dict) else info
             if any(are_prioritized) and not are_prioritized[number]:
@@ -58,9 +77,10 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
             shared.probabilities[...] *= weights[number]
             return layouts[0].arranged(layouts[number].leaves((items, info)), layouts[number])
 
-        def take(count: int) -> Batch:
-            counts, order = random.multinomial(count, weights), random.permutation(count)
-            parts = [leaves_of(number, int(size)) for number, size in enumerate(counts) if size]
+        def take(positions: Array) -> Batch:
+            sources = sources_at(at.seed, positions)
+            parts = [leaves_of(n, positions[sources == n]) for n in np.unique(sources).tolist()]
+            order = sources.argsort(kind="stable").argsort()
             leaves = [np.concatenate(leaf)[order] for leaf in zip(*parts)]
             batch: Batch = layouts[0].unflatten(leaves)
             return batch
@@ -68,4 +88,5 @@ def mixed(feeds: list[Feed], weights: Sequence[float], seed: int | None) -> Feed
         return take
 
     live = [store for feed in feeds for store in feed.live]
-    return dataclasses.replace(feeds[0], start=start, live=live)
+    is_fixed = all(feed.is_fixed for feed in feeds)
+    return dataclasses.replace(feeds[0], start=start, live=live, is_fixed=is_fixed)

@@ -3,27 +3,24 @@
 import dataclasses
 from collections.abc import Collection, Hashable
 
-import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge import pipeline
-from trajectory_tools.buffers.agent_buffers import AgentBuffers
-from trajectory_tools.datasets import streaming
+from trajectory_tools.datasets import placement, streaming
 from trajectory_tools.datasets.mixing import Mixture, mixed
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
-from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.arguments import field_names, whole_number
 from trajectory_tools.schema.rows import JOINT, choose_agents
-from trajectory_tools.sources import loading
 from trajectory_tools.sources.files import Files
-from trajectory_tools.sources.source import Part, Source, refuse_options
+from trajectory_tools.sources.source import Part, Source, is_path, refuse_options
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.store import Store
 from trajectory_tools.views import feeds
 from trajectory_tools.views.feeds import Feed
 from trajectory_tools.views.joint import JointReader
 from trajectory_tools.views.reader import Reader
-from trajectory_tools.views.view import AnyView
+from trajectory_tools.views.view import AnyView, checked_reach
 
 MEMORY_BUDGET = 2 << 30
 
@@ -34,6 +31,7 @@ def sample(
     batch_size: int,
     seed: int | None = None,
     *,
+    start: int = 0,
     agents: Collection[Hashable] | None = None,
     aligned: bool = False,
     memory_budget: float = MEMORY_BUDGET,
@@ -49,18 +47,21 @@ def sample(
         view: What an item is.
         batch_size: Items a batch.
         seed: Makes every iterator yield the same. Without it a buffer's own random state is used.
+        start: Begins at this batch of the sequence that the seed decides, to resume a run.
         agents: Only these, of a source with several. Batches are still dicts by agent.
         aligned: Draws the same environment steps for all agents.
-        memory_budget: Files that decode to more bytes than this stream through a shuffle pool.
+        memory_budget: The most bytes of files to hold. What is larger is read as it is drawn.
         input_context: Each worker of `tf.distribute` reads its own episodes.
         salvage, last_rows, split: Those of `tt.Files`, for a path.
     """
     options = ReadOptions(salvage, last_rows, split)
-    request = _Request(view, agents, aligned, memory_budget, input_context, seed, is_endless=True)
+    request = _Request(
+        view, agents, aligned, memory_budget, input_context, seed, start, is_endless=True
+    )
     if not isinstance(source, Mixture):
-        part = Part.of(source, options)
-        return _dataset(request.feeds(part), len(part.agents) > 1, batch_size)
+        return request.of_one(source, options, batch_size)
     refuse_options(options)
+    request.memory_budget /= max(sum(isinstance(part.whole, Files) for part in source.parts), 1)
     by_source = [request.feeds(part) for part in source.parts]
     has_agents = any(len(part.agents) > 1 for part in source.parts)
     if not has_agents:  # Their names do not matter.
@@ -69,10 +70,10 @@ def sample(
         names = [list(found) for found in by_source]
         raise ValueError(f"the sources of a mixture have different agents: {names}")
     mixtures = {
-        agent: mixed([found[agent] for found in by_source], source.weights, request.next_seed())
+        agent: mixed([found[agent] for found in by_source], source.weights)
         for agent in by_source[0]
     }
-    return _dataset(mixtures, has_agents, batch_size)
+    return request.dataset(mixtures, has_agents, batch_size)
 
 
 def single_pass(
@@ -82,6 +83,7 @@ def single_pass(
     shuffle: bool = False,
     seed: int | None = None,
     *,
+    start: int = 0,
     agents: Collection[Hashable] | None = None,
     aligned: bool = False,
     memory_budget: float = MEMORY_BUDGET,
@@ -92,15 +94,15 @@ def single_pass(
 ) -> tf.data.Dataset:
     """Each item once, in stream order or shuffled anew for each epoch. Arguments as for `sample`.
 
-    The last batch may be short. An agent that runs out before the others has empty batches.
+    The last batch may be short. An agent that runs out before the others has empty batches. `start`
+    leaves out that many batches of every epoch, as `skip` would, but without reading them.
     """
     if isinstance(source, Mixture):
         raise TypeError("a mixture has no end; use datasets.sample")
-    part = Part.of(source, ReadOptions(salvage, last_rows, split))
     request = _Request(
-        view, agents, aligned, memory_budget, input_context, seed, is_endless=False, shuffle=shuffle
+        view, agents, aligned, memory_budget, input_context, seed, start, False, shuffle
     )
-    return _dataset(request.feeds(part), len(part.agents) > 1, batch_size)
+    return request.of_one(source, ReadOptions(salvage, last_rows, split), batch_size)
 
 
 def rows(
@@ -154,6 +156,7 @@ class _Request:
     memory_budget: float
     context: tf.distribute.InputContext | None
     seed: int | None
+    start: int
     is_endless: bool
     shuffle: bool = True
 
@@ -162,59 +165,73 @@ class _Request:
         if self.context is not None:
             self._workers = self.context.num_input_pipelines
             self._worker = self.context.input_pipeline_id
-        self._seeds = np.random.default_rng([self.seed or 0, self._worker])
+        checked_reach(self.view)
+        if self.start and self.shuffle and self.seed is None:
+            raise ValueError("start= resumes the batches that a seed decides. Pass seed= too.")
 
-    def next_seed(self) -> int | None:
-        """Independent seeds for the agents, sources and workers of one dataset."""
-        return None if self.seed is None else int(self._seeds.integers(1 << 62))
+    def of_one(
+        self, source: Source | Part, options: ReadOptions, batch_size: int
+    ) -> tf.data.Dataset:
+        if self.agents is None and is_path(source):  # The other fields need not even be readable.
+            options = options._replace(fields=field_names(self.view.fields))
+        part = Part.of(source, options)
+        return self.dataset(self.feeds(part), len(part.agents) > 1, batch_size)
+
+    def dataset(
+        self, found: dict[Hashable, Feed], by_agent: bool, batch_size: int
+    ) -> tf.data.Dataset:
+        seed = None if self.seed is None else [self.seed, self._worker]
+        made = found if by_agent and JOINT not in found else next(iter(found.values()))
+        return pipeline.dataset(made, whole_number("batch_size", batch_size), seed, self.start)
 
     def feeds(self, part: Part) -> dict[Hashable, Feed]:
         """A feed for each agent, or one for all."""
         episodes = part.episodes._replace(workers=self._workers, worker=self._worker)
         if isinstance(part.whole, Files):
             return self._of_files(part.whole, episodes)
-        return self._of_stores(part.whole, choose_agents(part.agents, self.agents), episodes)
+        chosen = choose_agents(part.agents, self.agents)
+        return self._of_stores(part.whole, chosen, episodes, is_seeded=self.seed is not None)
 
     def _of_files(self, files: Files, episodes: EpisodeFilter) -> dict[Hashable, Feed]:
         chosen = choose_agents(files.agents, self.agents)
         if self.agents is None:  # An agent with no rows there never gets any.
             chosen = [agent for agent in chosen if files.series[agent].rows] or chosen
-        wanted = files.series if self.aligned else {agent: files.series[agent] for agent in chosen}
-        size = sum(map(streaming.bytes_in_memory, wanted.values()))
-        if size <= self.memory_budget:
-            buffers = AgentBuffers(loading.rows_needed(wanted), seed=None)
-            loading.fill(buffers, wanted)
-            return self._of_stores(buffers.stores(), chosen, episodes)
+        wanted = dict(files.series) if self.aligned else {}
+        wanted |= {agent: files.series[agent].narrowed(self.view.fields) for agent in chosen}
+        if stores := placement.stores(wanted, self.memory_budget):
+            return {
+                agent: dataclasses.replace(feed, live=(), is_fixed=True)
+                for agent, feed in self._of_stores(stores, chosen, episodes, is_seeded=True).items()
+            }
         if self.aligned:
             raise ValueError(
-                f"aligned samples need all rows at hand, and the files' {size:,} bytes exceed the "
-                "memory_budget. Raise it, or map them from disk with tt.load(path, directory=...)."
+                "aligned samples need any row at hand, but these files exceed the memory_budget, "
+                "and are gzipped, remote or being rolled over. Raise it, or tt.export a plain copy."
             )
         budget = int(self.memory_budget) // len(wanted)
         order = streaming.Order(self.shuffle, self.is_endless)
         return {
-            agent: streaming.feed(
-                agent, series, self.view, episodes, budget, order, self.next_seed()
-            )
+            agent: streaming.feed(agent, series, self.view, episodes, budget, order)
             for agent, series in wanted.items()
         }
 
     def _of_stores(
-        self, stores: dict[Hashable, Store], chosen: list[Hashable], episodes: EpisodeFilter
+        self,
+        stores: dict[Hashable, Store],
+        chosen: list[Hashable],
+        episodes: EpisodeFilter,
+        is_seeded: bool,
     ) -> dict[Hashable, Feed]:
         if self.aligned:
             agents = {agent: store for agent, store in stores.items() if agent is not JOINT}
             reader = JointReader(stores.get(JOINT), agents, self.view, episodes, chosen)
-            return {JOINT: self._feed(reader)}
-        return {agent: self._feed(Reader(stores[agent], self.view, episodes)) for agent in chosen}
+            return {JOINT: self._feed(reader, is_seeded)}
+        return {
+            agent: self._feed(Reader(stores[agent], self.view, episodes), is_seeded)
+            for agent in chosen
+        }
 
-    def _feed(self, reader: Reader) -> Feed:
+    def _feed(self, reader: Reader, is_seeded: bool) -> Feed:
         if self.is_endless:
-            return feeds.endless(reader, self.next_seed())
-        return feeds.each_once(reader, self.shuffle, self.next_seed())
-
-
-def _dataset(found: dict[Hashable, Feed], by_agent: bool, batch_size: int) -> tf.data.Dataset:
-    if by_agent and JOINT not in found:
-        return pipeline.dataset(found, batch_size)
-    return pipeline.dataset(next(iter(found.values())), batch_size)
+            return feeds.endless(reader, is_seeded)
+        return feeds.each_once(reader, self.shuffle)

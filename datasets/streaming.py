@@ -1,32 +1,42 @@
-"""Items from files that do not fit in memory.
+"""Items from files that do not fit in memory, and in which seeking is impossible or dear.
 
-The shuffle pool is an ordinary store, so the items are the ones that loading would give. Each round
-fills a third of it from several chains at once, and hands out the items that this completed. The
-other two thirds keep the history that those items need, and the items left over from a round.
+The shuffle pool is an ordinary store, so the items are the ones that loading would give, but its
+large values stay encoded until they are drawn. Each round fills a third of it from several chains
+at once, and hands out the items that this completed. The rest keeps the history that those items
+need, and the items left over from a round.
 """
 
 import collections
 import dataclasses
+import functools
+import itertools
 from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import optree
 
+from trajectory_tools.datasets.placement import ROW_OVERHEAD
 from trajectory_tools.formats.series import Chain, Series
+from trajectory_tools.schema import episode_ids
 from trajectory_tools.schema.arguments import MOST_ROWS
 from trajectory_tools.schema.rows import ENDS, LAST, Block
-from trajectory_tools.store import step_fields
-from trajectory_tools.store.anchors import CROSS, WHOLE
+from trajectory_tools.schema.specs import Array
+from trajectory_tools.sources import indexing
+from trajectory_tools.store import held, step_fields
+from trajectory_tools.store.anchors import CROSS, WHOLE, Anchors
+from trajectory_tools.store.columns import Columns, packed_offsets
 from trajectory_tools.store.filters import EpisodeFilter
+from trajectory_tools.store.index import RowIndex
+from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store
-from trajectory_tools.views.feeds import NO_IDS, Feed, Take
+from trajectory_tools.views.feeds import NO_IDS, Feed, Start, Take
 from trajectory_tools.views.reader import Batch, Reader
 from trajectory_tools.views.view import AnyView
 
-_ROW_OVERHEAD = 64  # The row index, and the ids of the items waiting.
 _CHAINS_AT_ONCE = 8
-_BYTES_A_CHAIN = 64 << 20  # An open chain holds a few decoded chunks.
+_BYTES_A_CHAIN = 64 << 20  # An open chain holds a few chunks, or a few whole episodes.
+_BLOCKS_A_CHAIN = 16
 
 
 class Order(NamedTuple):
@@ -34,8 +44,12 @@ class Order(NamedTuple):
     is_endless: bool
 
 
-def bytes_in_memory(series: Series) -> int:
-    return series.rows * (series.layout.row_bytes + _ROW_OVERHEAD) + series.most_text_bytes()
+class _Size(NamedTuple):
+    """Of a pool."""
+
+    rows: int
+    value_bytes: int  # For its strings and encoded values.
+    lanes: int
 
 
 def feed(
@@ -45,28 +59,49 @@ def feed(
     episodes: EpisodeFilter,
     budget: int,
     order: Order,
-    seed: int | None,
 ) -> Feed:
-    capacity = min(max(budget * series.rows // max(bytes_in_memory(series), 1), 3), MOST_ROWS)
-    lanes = min(max(budget // _BYTES_A_CHAIN, 2), _CHAINS_AT_ONCE) if order.is_shuffled else 1
-    epochs = np.random.default_rng(seed)  # Shared by iterators: each pass has a new order.
+    size = _size(series, budget, order)
 
     def reader(rows: int) -> Reader:
+        given = {
+            field: held.HeldColumn(series.layout.specs[field], containers)
+            for field, containers in series.containers.items()
+        }
         store = Store(rows, agent=agent)
-        store.declare(series.layout)
+        index = RowIndex(rows, episode_ids.first_id())
+        store.adopt(Ring(index, Columns(series.layout, rows, given=given)))
         return Reader(store, view, episodes)
 
-    def start() -> Take:
-        random = np.random.default_rng(seed) if order.is_endless else epochs
-        return _Pool(series, reader(capacity), lanes, order, random).take
+    def start(at: Start) -> Take:
+        return _Pool(series, reader(size.rows), size, order, at).take
 
     def refuse_empty() -> None:
         if episodes.workers == 1:
             _refuse_empty(reader(1))
 
+    @functools.cache
+    def count() -> int:
+        anchors = Anchors(indexing.row_index_of(series), reader(1).reach, episodes, None)
+        anchors.catch_up()
+        return anchors.count
+
+    made = Feed.of(reader(1), start, None if order.is_endless else count)
     return dataclasses.replace(
-        Feed.of(reader(1), start, order.is_endless), refuse_empty=refuse_empty
+        made, refuse_empty=refuse_empty, rows=lambda: series.rows, is_fixed=True, is_streamed=True
     )
+
+
+def _size(series: Series, budget: int, order: Order) -> _Size:
+    """Goes by the first values. Rounds also count bytes, in case later ones are larger."""
+    packed = packed_offsets(series.layout, series.containers)[-1] + ROW_OVERHEAD
+    values, chain_bytes = series.most_text_bytes() // max(series.rows, 1), _BYTES_A_CHAIN
+    if series.containers:
+        for block in itertools.islice(itertools.chain(*series.encoded_chains(True)), 1):
+            values += int(held.sizes(block, list(series.containers)).mean())
+            chain_bytes = max(chain_bytes, _BLOCKS_A_CHAIN * values * block.size)
+    rows = min(max(budget // (packed + values), 3), MOST_ROWS)
+    lanes = min(max(budget // chain_bytes, 2), _CHAINS_AT_ONCE) if order.is_shuffled else 1
+    return _Size(rows, max(budget - rows * packed, 0), lanes)
 
 
 def _refuse_empty(reader: Reader) -> NoReturn:
@@ -82,34 +117,55 @@ class _Lane:
 
 class _Pool:
     def __init__(
-        self, series: Series, reader: Reader, lanes: int, order: Order, random: np.random.Generator
+        self, series: Series, reader: Reader, size: _Size, order: Order, at: Start
     ) -> None:
-        self._series, self._reader, self._order, self._random = series, reader, order, random
-        self._store, self._index = reader.store, reader.store.known_ring().index
-        self._round = self._index.capacity // 3
-        item_rows = reader.reach.behind + 1 + reader.reach.ahead
-        if item_rows > self._round:
+        self._series, self._reader, self._order, self._seed = series, reader, order, at.seed
+        self._store, self._ring = reader.store, reader.store.known_ring()
+        self._index = self._ring.index
+        self._round, self._round_bytes = size.rows // 3, size.value_bytes // 3
+        self._item_rows = reader.reach.behind + 1 + reader.reach.ahead
+        if self._item_rows > self._round:
             self._refuse(f"one item of {reader.view}")
         self._takes_episodes = reader.reach.at_end == WHOLE
-        lanes = 1 if self._takes_episodes else min(lanes, self._round // item_rows)
+        lanes = 1 if self._takes_episodes else min(size.lanes, self._round // self._item_rows)
         self._lanes = [_Lane() for _ in range(lanes)]
         self._chains = collections.deque[Chain]()
-        self._is_given = np.zeros(self._index.capacity, bool)  # By slot.
-        self._waiting = NO_IDS
-        self._begin_pass()
+        self._is_given = np.zeros(size.rows, bool)  # By slot.
+        self._waiting, self._round_start = NO_IDS, 0
+        self._begin_pass(0 if order.is_endless else at.epoch)
+        self._pass_over(at.position, at.batch_size)
 
     def _refuse(self, what: str) -> NoReturn:
         self._store.refuse(f"{what} does not fit in a third of the memory_budget. Raise it.")
 
-    def _begin_pass(self) -> None:
-        chains = self._series.chains(whole_streams=self._reader.reach.at_end == CROSS)
+    def _begin_pass(self, number: int) -> None:
+        self._pass, self._random = number, np.random.default_rng([self._seed, number])
+        chains = self._series.encoded_chains(whole_streams=self._reader.reach.at_end == CROSS)
         if self._order.is_shuffled:
             chains = [chains[i] for i in self._random.permutation(len(chains))]
         self._chains.extend(chains)
         self._found = 0
 
-    def take(self, count: int) -> Batch:
-        parts: list[Any] = []
+    def _pass_over(self, count: int, batch_size: int) -> None:
+        """Reads as far as these items, and decodes none. All passes are as long as the first."""
+        if self._reader.view.is_ragged:  # Its rounds depend on where its batches end.
+            for _ in range(count // batch_size):
+                while len(self._waiting) < batch_size and self._has_more():
+                    self._fill()
+                self._waiting = self._waiting[batch_size:]
+            return
+        while count > len(self._waiting):
+            count, self._waiting = count - len(self._waiting), NO_IDS
+            if self._order.is_endless and self._found and not self._is_in_pass():
+                passes, count = divmod(count, self._found)
+                self._pass += passes
+            if not self._has_more():
+                return
+            self._fill()
+        self._waiting = self._waiting[count:]
+
+    def take(self, positions: Array) -> Batch:
+        count, parts = len(positions), list[Any]()
         while len(self._waiting) < count and self._has_more():
             if len(self._waiting) and not self._reader.view.is_ragged:
                 count -= len(self._waiting)  # Gather them before the pool moves on.
@@ -125,32 +181,38 @@ class _Pool:
         ids, self._waiting = self._waiting[:count], self._waiting[count:]
         return self._reader.fetch(ids, self._series.rows)
 
+    def _is_in_pass(self) -> bool:
+        return bool(self._chains) or any(lane.chain for lane in self._lanes)
+
     def _has_more(self) -> bool:
-        if self._chains or any(lane.chain for lane in self._lanes):
+        if self._is_in_pass():
             return True
         if self._order.is_endless:
             if not self._found:
                 _refuse_empty(self._reader)
-            self._begin_pass()
+            self._begin_pass(self._pass + 1)
         return self._order.is_endless
 
-    def _room(self) -> int:
+    def _make_room(self) -> int:
         """The rows of the next round. They evict no episode that is yet to be handed out."""
+        index = self._index
         if not self._takes_episodes:
+            if not len(self._waiting):
+                self._ring.release(self._round_start)
             return self._round
-        starts = np.append(self._waiting, self._index.unfinished_starts())
-        room = self._index.capacity - (
-            self._index.written - starts.min(initial=self._index.written)
-        )
+        needed = int(np.append(self._waiting, index.unfinished_starts()).min(initial=index.written))
+        self._ring.release(needed)
+        room = index.capacity - (index.written - needed)
         if not room:
             self._refuse("one batch" if len(self._waiting) else "one episode")
-        return min(int(room), self._round)
+        return min(room, self._round)
 
     def _fill(self) -> None:
-        index, start, room = self._index, self._index.written, self._room()
+        index, room = self._index, self._make_room()
+        self._round_start = index.written
         for number in range(len(self._lanes)):
-            self._read(number, room // len(self._lanes))
-        for span in index.spans(start, index.written):
+            self._read(number, room // len(self._lanes), self._round_bytes // len(self._lanes))
+        for span in index.spans(self._round_start, index.written):
             self._is_given[span] = False
         ids = self._reader.anchors().ids()
         ids = ids[~self._is_given[ids % index.capacity]]
@@ -160,8 +222,10 @@ class _Pool:
         self._found += len(ids)
         self._waiting = np.concatenate([self._waiting, ids])
 
-    def _read(self, number: int, wanted: int) -> None:
-        lane, may_add_row = self._lanes[number], not self._takes_episodes
+    def _read(self, number: int, wanted: int, room: int) -> None:
+        """Up to `wanted` rows whose values fit in `room`, but no fewer than one item has."""
+        lane, may_add_row, least = self._lanes[number], not self._takes_episodes, self._item_rows
+        unpacked = list(self._ring.columns.unpacked)
         while wanted and (lane.chain or self._chains):
             lane.chain = lane.chain or self._chains.popleft()
             block = lane.rest or next(lane.chain, None)
@@ -169,11 +233,16 @@ class _Pool:
                 lane.chain = None
                 continue
             block = block._replace(writer="pool", lanes=len(self._lanes), metadata={})
+            if unpacked:
+                sizes = np.cumsum(held.sizes(block.take(slice(wanted)), unpacked))
+                if sizes[-1] > room:
+                    wanted = min(max(int(sizes.searchsorted(room)), least, 1), wanted)
+                room -= int(sizes[:wanted][-1])
             part = block.take(slice(wanted))
             lane.rest = block.take(slice(wanted, None)) if block.size > wanted else None
             part.row_info["lane"] = number
             self._store.add_block(part)
-            wanted -= part.size
+            wanted, least = wanted - part.size, least - part.size
             # An item shows whether the LAST row after it acts, so that row comes in the same round.
             if not wanted and may_add_row and _awaits_last_row(part):
                 wanted, may_add_row = 1, False

@@ -25,3 +25,10 @@ def real_data():
 @pytest.fixture(scope="session")
 def reference_python():
     return required(ROOT / ".venvs/reference/bin/python", "The environment that `make test` builds")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """Keeps the tests' indexes out of the user's cache."""
+    os.environ["TRAJECTORY_TOOLS_CACHE"] = str(folder := tmp_path_factory.mktemp("cache"))
+    return folder

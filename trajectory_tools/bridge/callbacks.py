@@ -1,4 +1,7 @@
-"""Datasets whose elements come from Python, and that let the process exit while they run.
+"""Datasets whose elements come from Python, that checkpoints can hold, and that let a process exit.
+
+After each element Python hands TensorFlow a *bookmark*, from which a cursor can be opened again.
+TensorFlow carries it to the next call, and so writes it to checkpoints.
 
 A tf.data thread that is waiting for the GIL when the interpreter shuts down never returns, and its
 iterator then waits for it for ever. So every iterator looks at a flag before it calls Python. The
@@ -6,13 +9,13 @@ flag is in memory that both sides share, and is cleared before the shutdown begi
 """
 
 import atexit
-import functools
-import itertools
+import math
+import secrets
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -20,46 +23,58 @@ import tensorflow as tf
 from trajectory_tools.bridge import in_graph
 from trajectory_tools.schema.specs import Array
 
-Advance = Callable[[], list[Array]]
+Bookmark = list[int]
 _SETTLE_SECONDS = 0.1  # For a thread that has passed its flag to arrive in Python, or to leave.
 
 
-class _Iterator(NamedTuple):
-    advance: Advance
+class Cursor(Protocol):
+    def advance(self) -> tuple[list[Array], Bookmark]:
+        """The next element's arrays, and the bookmark of the element after it."""
+
+
+class _Open(NamedTuple):
+    cursor: Cursor
     is_open: Array
 
 
-_iterators: dict[int, _Iterator] = {}
-_keys = itertools.count()
+_cursors: dict[int, _Open] = {}  # By the ticket that TensorFlow holds for each.
 _calls_under_way: list[None] = []
 _closing = threading.Event()
 
 
 def dataset(
-    start: Callable[[], Advance], signature: Sequence[Any], shape: Callable[[Any], Any]
+    open_at: Callable[[Bookmark], Cursor], signature: Sequence[Any], shape: Callable[[Any], Any]
 ) -> Any:
-    """Each iterator calls `start`, and then its result again and again for tuples of tensors.
+    """Each iterator opens a cursor, at first with an empty bookmark, and calls it again and again.
 
     `shape` makes the final dataset from that endless one. It is applied where tf.data's optimiser
     does not reach, which would run maps in parallel and so hold elements that go stale.
     """
+    carried = [tf.TensorSpec([], tf.bool), tf.TensorSpec([None], tf.int64)]
+    debugged: list[Array] = []
 
-    def element(_: Any, key: Any) -> Any:
-        return in_graph.call(_advance, [key], signature)
+    def call(state: Array) -> list[Array]:
+        _calls_under_way.append(None)
+        try:
+            return _advance(open_at, state)
+        finally:
+            _calls_under_way.pop()
 
-    def elements(is_open: Any, key: Any) -> Any:
-        turns = tf.data.Dataset.from_tensors((is_open, key)).repeat()
-        return shape(turns.take_while(first).concatenate(turns.map(_cancel)).map(plain(element)))
+    def step(flag_and_state: Any, _: Any) -> Any:
+        is_open, state = flag_and_state
+        if tf.executing_eagerly():  # tf.data's debug mode copies the state, and would let it go.
+            debugged[:] = call(state.numpy())
+            outputs = list(map(tf.convert_to_tensor, debugged))
+        else:
+            with tf.control_dependencies([_cancelled_unless(is_open)]):
+                outputs = in_graph.call(call, [state], [*carried, *signature])
+        return tuple(outputs[:2]), tuple(outputs[2:])
 
-    def begin(_: Any) -> Any:
-        flag_and_key = [tf.TensorSpec([], tf.bool), tf.TensorSpec([], tf.int64)]
-        return in_graph.call(lambda: _open(start), [], flag_and_key)
+    def elements(_: Any) -> Any:
+        unopened = tf.constant(True), tf.zeros([0], tf.int64)
+        return shape(tf.data.Dataset.from_tensors(0).repeat().scan(unopened, plain(step)))
 
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False  # It would hold stale batches.
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    made = tf.data.Dataset.from_tensors(0).map(plain(begin)).flat_map(plain(elements))
-    return made.with_options(options)
+    return tf.data.Dataset.from_tensors(0).flat_map(plain(elements))
 
 
 def plain(function: Callable[..., Any]) -> Any:
@@ -70,62 +85,52 @@ def plain(function: Callable[..., Any]) -> Any:
 first = plain(lambda flag, *_: flag)
 
 
-@plain
-def _cancel(is_open: Any, key: Any) -> tuple[Any, Any]:
+def _cancelled_unless(is_open: Any) -> Any:
     """Raises CancelledError without Python, by adding to a closed queue.
 
     After an end `repeat` would open another iterator, and `ignore_errors` retries any other error.
     """
-    queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], name="the_process_is_exiting")
-    with tf.control_dependencies([tf.raw_ops.QueueCloseV2(handle=queue)]):
-        refused = tf.raw_ops.QueueEnqueueV2(handle=queue, components=[is_open])
-    with tf.control_dependencies([refused]):
-        return tf.identity(is_open), tf.identity(key)
+
+    def cancel() -> Any:
+        queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], name="the_process_is_exiting")
+        with tf.control_dependencies([tf.raw_ops.QueueCloseV2(handle=queue)]):
+            refused = tf.raw_ops.QueueEnqueueV2(handle=queue, components=[is_open])
+        with tf.control_dependencies([refused]):
+            return tf.identity(is_open)
+
+    return tf.cond(is_open, lambda: is_open, cancel)
 
 
-def shared(shape: tuple[int, ...], value: bool | int) -> Array:
+def shared(shape: tuple[int, ...], value: bool | int | list[int]) -> Array:
     """An array filled with `value`, aligned so that TensorFlow will use it in place."""
-    dtype = np.dtype(type(value))
-    memory = np.empty(int(np.prod(shape)) * dtype.itemsize + 64, np.uint8)
+    dtype = np.dtype(bool if isinstance(value, bool) else np.int64)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + 64, np.uint8)
     array: Array = np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
     array[...] = value
     return array
 
 
-def _counted(function: Callable[[Any], list[Array]]) -> Callable[[Any], list[Array]]:
-    @functools.wraps(function)
-    def call(argument: Any) -> list[Array]:
-        _calls_under_way.append(None)
-        try:
-            return function(argument)
-        finally:
-            _calls_under_way.pop()
-
-    return call
-
-
-@_counted
-def _open(start: Callable[[], Advance]) -> list[Array]:
-    """A flag, and a key that keeps the iterator's state for as long as TensorFlow holds it."""
-    number = next(_keys)
-    is_open, key = shared((), True), shared((), number)
-    _iterators[number] = _Iterator(start(), is_open)
+def _advance(open_at: Callable[[Bookmark], Cursor], state: Array) -> list[Array]:
+    """The state is a ticket and a bookmark. A ticket is good for one call, so a state that comes
+    from a checkpoint finds no cursor, and opens one. A cursor goes when its ticket does."""
+    ticket, *bookmark = state.tolist() or [0]
+    found = _cursors.get(ticket) or _Open(open_at(bookmark), shared((), True))
+    arrays, bookmark = found.cursor.advance()
+    _cursors.pop(ticket, None)
+    ticket = secrets.randbits(63)
+    state = shared((1 + len(bookmark),), [ticket, *bookmark])
+    _cursors[ticket] = found
+    weakref.finalize(state.base, _cursors.pop, ticket, None).atexit = False
     if _closing.is_set():
-        is_open[...] = False
-    weakref.finalize(key.base, _iterators.pop, number).atexit = False
-    return [is_open, key]
-
-
-@_counted
-def _advance(key: Array) -> list[Array]:
-    return _iterators[key.item()].advance()
+        found.is_open[...] = False
+    return [found.is_open, state, *arrays]
 
 
 @atexit.register
 def _close_all() -> None:
     """Waits even if none is open: `repeat` may be between one iterator and the next."""
     _closing.set()
-    for each in _iterators.copy().values():
+    for each in _cursors.copy().values():
         each.is_open[...] = False
     is_busy = True
     while is_busy:

@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue as StructuredValue
 from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
+from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.framework.tensor import BoundedTensorSpec as BoundedTensorSpec
@@ -66,6 +67,13 @@ def traceable_body(function: Any) -> Any:
         return function.python_function
     enabled = ControlStatusCtx(Status.ENABLED)
     return tf.__internal__.autograph.tf_convert(function.python_function, enabled)
+
+
+class DatasetWrapper(UnaryUnchangedStructureDataset):  # type: ignore[misc]
+    """The same dataset, as an object whose methods a subclass can change."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, dataset._variant_tensor)
 
 
 class Checkpointed(Trackable, abc.ABC):  # type: ignore[misc]

@@ -141,12 +141,8 @@ class ReplayBuffer(Saveable):
         """
         reader = Reader(self.store, Steps(num_steps))
         if single_deterministic_pass:
-            feed = feeds.each_once(reader, shuffle=False, seed=0)
-        else:
-            feed = feeds.endless(reader, seed=None)
-        if sample_batch_size is None:
-            return pipeline.dataset(feed, 1).unbatch()
-        return pipeline.dataset(feed, sample_batch_size)
+            return pipeline.dataset(feeds.each_once(reader, shuffle=False), sample_batch_size)
+        return pipeline.dataset(feeds.endless(reader, is_seeded=False), sample_batch_size)
 
     def get_next(
         self, sample_batch_size: int | None = None, num_steps: int | None = None

@@ -7,27 +7,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from trajectory_tools.formats.series import Chain, Series
-from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.formats.series import Chain, Series, Wrapped
 from trajectory_tools.sources.files import Files
 
 
-class _Counted(Series):
+class _Counted(Wrapped):
     def __init__(self, series: Series, bar: Any) -> None:
-        self._series, self._bar = series, bar
-        self.layout, self.rows = series.layout, series.rows
+        super().__init__(series)
+        self._bar = bar
 
-    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
-        return [self._count(chain) for chain in self._series.chains(whole_streams, as_written)]
-
-    def outline(self) -> list[Chain]:
-        return [self._count(chain) for chain in self._series.outline()]
-
-    @property
-    def text_bytes(self) -> int:
-        return self._series.text_bytes
-
-    def _count(self, chain: Chain) -> Chain:
+    def changed(self, chain: Chain) -> Chain:
         for block in chain:
             if self._bar.n >= self._bar.total:  # Another pass.
                 self._bar.reset()
@@ -44,8 +33,6 @@ def opened(paths: Sequence[str], doing: str, **options: Any) -> Iterator[Files]:
         style: Any = {"unit": " rows", "unit_scale": True, "delay": 1, "leave": False}
         with tqdm(desc=doing, total=total, disable=None, **style) as bar:
             if not bar.disable:
-                files.series = {
-                    agent: series if agent is JOINT else _Counted(series, bar)
-                    for agent, series in files.series.items()
-                }
+                for agent in files.agents:
+                    files.series[agent].whole = _Counted(files.series[agent].whole, bar)
             yield files

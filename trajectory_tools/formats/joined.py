@@ -69,6 +69,9 @@ class _Joined(Series):
     def newest_are_cut(self) -> list[bool]:
         return [is_cut for part in self._parts for is_cut in part.series.newest_are_cut()]
 
+    def can_seek(self) -> bool:
+        return all(part.series.can_seek() for part in self._parts)
+
     def most_text_bytes(self) -> int:
         return sum(part.series.most_text_bytes() for part in self._parts)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajectory_tools.formats import images
-from trajectory_tools.formats.series import Chain, Series
+from trajectory_tools.formats.series import Chain, Series, Wrapped
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.rows import Block
 from trajectory_tools.schema.specs import Layout
@@ -50,10 +50,10 @@ def image_fields(series: Series) -> list[int]:
     ]
 
 
-class _Selection(Series):
+class _Selection(Wrapped):
     def __init__(self, whole: Series, layout: Layout) -> None:
-        self._whole, self.layout, self.rows = whole, layout, whole.rows
-        self.origin = whole.origin
+        super().__init__(whole)
+        self.layout = layout
         self._sources = [whole.layout.paths.index(path) for path in layout.paths]
         self.containers = {
             field: whole.containers[source]
@@ -65,17 +65,11 @@ class _Selection(Series):
         return list(map(self.decoded, self.encoded_chains(whole_streams, as_written)))
 
     def encoded_chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
-        chains = self._whole.encoded_chains(whole_streams, as_written)
+        chains = self.whole.encoded_chains(whole_streams, as_written)
         return [map(self._narrowed, chain) for chain in chains]
 
     def outline(self) -> list[Chain]:
-        return self._whole.outline()
-
-    def newest_are_cut(self) -> list[bool]:
-        return self._whole.newest_are_cut()
-
-    def most_text_bytes(self) -> int:
-        return self._whole.most_text_bytes() if self.layout.text_fields else 0
+        return self.whole.outline()
 
     def _narrowed(self, block: Block) -> Block:
         leaves = [block.leaves[source] for source in self._sources]

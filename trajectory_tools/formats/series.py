@@ -62,12 +62,20 @@ class Series(abc.ABC):
                     part.leaves[field] = encoded.decoded(containers, part.leaves[field], spec)
                 yield part
 
+    def can_seek(self) -> bool:
+        """Whether rows can be read in any order, once an index says where they are."""
+        return all(one.can_seek for found in self.containers.values() for one in found)
+
     def outline(self) -> list[Chain]:
         """Whole streams that need have only the parts in `OUTLINE`."""
         return self.encoded_chains(whole_streams=True)
 
     def episodes(self) -> EpisodeTable:
-        table = EpisodeTable.of(self.outline())
+        return self.episodes_in(self.outline())
+
+    def episodes_in(self, streams: Iterable[Chain]) -> EpisodeTable:
+        """The table, from a pass over its whole streams."""
+        table = EpisodeTable.of(streams)
         table.lines["is_newest"] &= ~np.array(self.newest_are_cut(), bool)[table.lines["stream"]]
         return table
 
@@ -90,20 +98,70 @@ class Series(abc.ABC):
         """All rows in order, as blocks `[rows, ...]`. `check` runs before they are read."""
         specs = self.layout.specs
 
-        def start() -> callbacks.Advance:
+        def open_at(bookmark: callbacks.Bookmark) -> _Rows:
             check()
-            blocks = _with_seams(itertools.chain(*self.chains(whole_streams=True)))
-            elements = ([np.array(True), *block.leaves] for block in blocks)
-            end = [np.array(False), *(spec.zeros((0,)) for spec in specs)]
-            return lambda: next(elements, end)
+            return _Rows(self, *bookmark)
 
         signature = [tf.TensorSpec([None, *spec.shape], dtype_of(spec)) for spec in specs]
         pack = callbacks.plain(lambda _, *leaves: self.layout.unflatten(leaves))
         return callbacks.dataset(
-            start,
+            open_at,
             [tf.TensorSpec([], tf.bool), *signature],
             lambda blocks: blocks.take_while(callbacks.first).map(pack),
         )
+
+
+class _Rows:
+    """Gives a flag that is false at the end, and the leaves of a block."""
+
+    def __init__(self, series: Series, position: int = 0) -> None:
+        self._layout, self._position = series.layout, position
+        self._blocks = _with_seams(itertools.chain(*series.chains(whole_streams=True)))
+        while position and (block := next(self._blocks, None)):
+            if position < block.size:
+                self._blocks = itertools.chain([block.take(slice(position, None))], self._blocks)
+            position = max(position - block.size, 0)
+
+    def advance(self) -> tuple[list[Array], callbacks.Bookmark]:
+        block = next(self._blocks, None)
+        if block is None:
+            nothing = [spec.zeros((0,)) for spec in self._layout.specs]
+            return [np.array(False), *nothing], [self._position]
+        self._position += block.size
+        return [np.array(True), *block.leaves], [self._position]
+
+
+class Wrapped(Series):
+    """Is like another series in all that a subclass does not change."""
+
+    def __init__(self, whole: Series) -> None:
+        self.whole, self.layout, self.rows = whole, whole.layout, whole.rows
+        self.origin, self.containers = whole.origin, whole.containers
+
+    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return list(map(self.changed, self.whole.chains(whole_streams, as_written)))
+
+    def encoded_chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return list(map(self.changed, self.whole.encoded_chains(whole_streams, as_written)))
+
+    def outline(self) -> list[Chain]:
+        return list(map(self.changed, self.whole.outline()))
+
+    def changed(self, chain: Chain) -> Chain:
+        return chain
+
+    def newest_are_cut(self) -> list[bool]:
+        return self.whole.newest_are_cut()
+
+    def can_seek(self) -> bool:
+        return self.whole.can_seek()
+
+    def most_text_bytes(self) -> int:
+        return self.whole.most_text_bytes() if self.layout.text_fields else 0
+
+    @property
+    def text_bytes(self) -> int:
+        return self.whole.text_bytes if self.layout.text_fields else 0
 
 
 def with_next_rows(blocks: Iterable[Block]) -> Iterator[tuple[Block, Array, Array]]:

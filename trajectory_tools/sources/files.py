@@ -18,6 +18,7 @@ from trajectory_tools.formats.tfrecord import sidecar
 from trajectory_tools.schema import display
 from trajectory_tools.schema.arguments import field_names, whole_number
 from trajectory_tools.schema.rows import JOINT, label
+from trajectory_tools.sources.file_series import FileSeries
 
 Location = paths.PathLike | Sequence[paths.PathLike]
 _ATTEMPTS = 3
@@ -83,7 +84,11 @@ class Files:
             self.metadata |= contents.metadata
         if len(by_format) > 1:  # It would describe only some of the steps.
             by_agent.pop(JOINT, None)
-        self.series = {agent: joined(parts) for agent, parts in by_agent.items()}
+        name = [paths.canonical(found.path) for found in self._found], self.options
+        self.series = {
+            agent: FileSeries(joined(parts), (name, agent), self._stored_files)
+            for agent, parts in by_agent.items()
+        }
         if not self.agents:
             raise FileNotFoundError(
                 f"{', '.join(self._patterns[:3])} holds no experience: no RLDS, Minari, HDF5 or "
@@ -115,7 +120,7 @@ class Files:
                 found.setdefault(paths.canonical(path), search.file(path))
         return list(found.values())
 
-    def stored_files(self) -> list[str]:
+    def _stored_files(self) -> list[str]:
         return [file for found in self._found for file in found.format.files_of(found.path)]
 
     def reopened(self) -> "Files":

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.buffers.saveable import Saveable
 from trajectory_tools.formats.format import ReadOptions
-from trajectory_tools.formats.series import OUTLINE, Chain, Series
+from trajectory_tools.formats.series import OUTLINE, Chain, Series, Wrapped
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.rows import BREAK, JOINT
 from trajectory_tools.schema.specs import Array, Layout
@@ -31,7 +31,7 @@ class Part:
 
     @classmethod
     def of(cls, source: "Source | Part", options: ReadOptions = _NO_OPTIONS) -> "Part":
-        if not isinstance(source, Part | Files | Saveable | Mapping):
+        if is_path(source):
             return cls(Files(source, **options._asdict()))
         refuse_options(options)
         if isinstance(source, Part):
@@ -53,7 +53,7 @@ class Part:
     def series(self) -> dict[Hashable, Series]:
         """The rows of each agent, and of the joint stream if there is one."""
         if isinstance(self.whole, Files):
-            found = self.whole.series
+            found: dict[Hashable, Series] = dict(self.whole.series)
         else:
             found = {agent: _StoredSeries(store) for agent, store in self.whole.items()}
         if self.episodes == ALL_EPISODES:
@@ -62,6 +62,10 @@ class Part:
 
     def agents_series(self) -> dict[Hashable, Series]:
         return {agent: series for agent, series in self.series().items() if agent is not JOINT}
+
+
+def is_path(source: Source | Part) -> TypeGuard[Location]:
+    return not isinstance(source, Part | Files | Saveable | Mapping)
 
 
 def _stores_of(source: Saveable | Mapping[Any, ReplayBuffer]) -> dict[Hashable, Store]:
@@ -124,22 +128,16 @@ class _StoredSeries(Series):
                 yield block._replace(lanes=1)
 
 
-class _FilteredSeries(Series):
+class _FilteredSeries(Wrapped):
     def __init__(self, whole: Series, episodes: EpisodeFilter) -> None:
-        self._whole, self._episodes = whole, episodes
-        self.layout, self.rows = whole.layout, whole.rows
-
-    def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
-        return [self._kept(chain) for chain in self._whole.chains(whole_streams, as_written)]
-
-    def outline(self) -> list[Chain]:
-        return [self._kept(chain) for chain in self._whole.outline()]
+        super().__init__(whole)
+        self._episodes = episodes
 
     def episodes(self) -> EpisodeTable:
-        lines, metadata = self._whole.episodes()
+        lines, metadata = self.whole.episodes()
         return EpisodeTable(lines[self._episodes.mask(lines["id"])], metadata)
 
-    def _kept(self, chain: Chain) -> Chain:
+    def changed(self, chain: Chain) -> Chain:
         for block in chain:
             is_kept = self._episodes.mask(block.row_info["episode"])
             if is_kept.any():

@@ -121,11 +121,11 @@ def _draw_by_trial(
     origin = oldest - oldest % capacity
     ids = np.empty(count, np.int64)
     for i in range(count):
-        ids[i] = oldest + int(uniform(random) * size)
+        ids[i] = oldest + int(uniform(random, i) * size)
         prefetch(address(valid) + slot_of(ids[i], origin, capacity))
     for i in range(count):
         while not valid[slot_of(ids[i], origin, capacity)]:
-            ids[i] = oldest + int(uniform(random) * size)
+            ids[i] = oldest + int(uniform(random, i) * size)
     return ids
 
 

@@ -26,11 +26,12 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from P
 _HUGE_PAGES_FROM = 4 << 20
 _MOST_SPARE_BYTES = 128 << 20
 _spare: collections.deque[Any] = collections.deque(maxlen=3)
+_GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 _BYTES = ir.IntType(8).as_pointer()
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     digest = hashlib.sha256()
     for file in sorted(pathlib.Path(__file__).parent.parent.rglob("*.py")):
         digest.update(file.read_bytes())
@@ -40,7 +41,7 @@ def _source_digest() -> str:
 def _compiled(function: Any, **options: bool) -> Any:
     # Numba's cache notices a change to a kernel's own file, but not to the helpers and constants
     # that it takes from others. The cache's files are named after the function.
-    function.__qualname__ += f"_{_source_digest()}"
+    function.__qualname__ += f"_{source_digest()}"
     compiled = numba.njit(error_model="numpy", **options)(function)
     with contextlib.suppress(RuntimeError):  # No folder is writable, so each process compiles.
         compiled.enable_caching()
@@ -148,11 +149,21 @@ def random_state(seed: int | None) -> Array:
     return np.random.SeedSequence(seed).generate_state(1, np.uint64)
 
 
+@kernel
+def states_at(seed: int, positions: Array) -> Array:
+    """A word of state for each item, which depends only on the seed and the item's position."""
+    states = np.empty(len(positions), np.uint64)
+    for i in range(len(positions)):
+        states[i] = scramble(np.uint64(seed) + np.uint64(positions[i]) * _GOLDEN_STEP)
+    return states
+
+
 @inline
-def uniform(state: Array) -> float:
-    """A number in [0, 1) from the SplitMix64 generator."""
-    state[0] += np.uint64(0x9E3779B97F4A7C15)
-    return float(scramble(state[0]) >> np.uint64(11)) * 2.0**-53
+def uniform(states: Array, item: int) -> float:
+    """A number in [0, 1) from the SplitMix64 generator. Items have a word each, or share one."""
+    word = np.uintp(min(item, len(states) - 1))
+    states[word] += _GOLDEN_STEP
+    return float(scramble(states[word]) >> np.uint64(11)) * 2.0**-53
 
 
 @inline

@@ -80,7 +80,7 @@ def _draw(
     at = np.zeros(count, np.int64)
     rest = np.empty(count)
     for i in range(count):
-        rest[i] = uniform(state) * nodes[-1]
+        rest[i] = uniform(state, i) * nodes[-1]
     sums = np.zeros(FAN + 1)
     for level in range(len(starts) - 3, -2, -1):
         for i in range(count):

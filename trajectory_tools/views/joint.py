@@ -140,16 +140,21 @@ class JointReader(Reader):
         self, places: Array, ids: Array, probabilities: Array, random: Array | None
     ) -> None:
         """Replaces the anchors in these places with ones that have all their agents' rows."""
-        tries = 0
+        tries, any_was_complete = 0, len(places) < len(ids)
+        has_own_states = random is not None and len(random) > 1
         while len(places):
             tries += 1
-            if tries == _TRIES and not self._any_can_be_drawn():
+            if tries == _TRIES and not any_was_complete and not self._any_can_be_drawn():
                 self.refuse_empty()
-            new_ids, new_probabilities, _ = self.choose(len(ids), random)
-            is_complete, _ = self._rows(new_ids)
-            good = np.flatnonzero(is_complete)[: len(places)]
-            filled, places = places[: len(good)], places[len(good) :]
-            ids[filled], probabilities[filled] = new_ids[good], new_probabilities[good]
+            states = random[places] if random is not None and has_own_states else random
+            ids[places], probabilities[places], _ = self.choose(len(places), states)
+            if random is not None and has_own_states:
+                random[places] = states
+            is_complete, _ = self._rows(ids[places])
+            places, any_was_complete = places[~is_complete], any_was_complete or is_complete.any()
+
+    def count(self) -> int:
+        return len(self.ids())
 
     def _any_can_be_drawn(self) -> bool:
         ids, priorities = self.ids(), self.store.priorities

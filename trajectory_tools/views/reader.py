@@ -53,6 +53,11 @@ class Reader:
             self._warn_of_outgrown()
             return self.store.known_ring().index.in_stream_order(self.anchors().ids())
 
+    def count(self) -> int:
+        """Of its items."""
+        with self.store.lock:
+            return self.anchors().count
+
     def are_valid(self, ids: Array) -> Array:
         """Which of these rows anchor an item now."""
         with self.store.lock:

@@ -1,26 +1,29 @@
-"""What `features.json` describes, and the decoding of records by it."""
+"""What `features.json` describes."""
 
 import contextlib
 import json
 import math
 import warnings
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 import tensorflow_datasets as tfds
 
-from trajectory_tools.formats.format import load_json
+from trajectory_tools.formats.format import OURS, ReadOptions, load_json
 from trajectory_tools.formats.tfrecord import records
+from trajectory_tools.formats.tfrecord.byte_ranges import Encoding, LargeField
 from trajectory_tools.schema import nests
-from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path, path_name
-from trajectory_tools.schema.specs import Spec, as_array, as_spec
+from trajectory_tools.schema.specs import Spec, as_spec
+from trajectory_tools.store import encoded
 
 Steps = dict[str, Any]
 """The fields of one record's steps, as arrays `[T, ...]`."""
+
+FLAGS = ("is_first", "is_last", "is_terminal")
+STANDARD_FIELDS = {*FLAGS, "observation", "action", "reward", "discount"}
+_ALWAYS_DECODED = {OURS, *STANDARD_FIELDS} - {"observation"}
 
 
 class Features(NamedTuple):
@@ -28,16 +31,17 @@ class Features(NamedTuple):
 
     file: str
     steps: dict[Path, Any]
+    specs: dict[Path, Spec]  # Of those fields of the steps that are read.
     episode: dict[Path, Any]  # Those outside the steps.
 
     @classmethod
-    def of(cls, file: str) -> "Features":
+    def of(cls, file: str, options: ReadOptions) -> "Features":
         described = load_json(file)
         _refuse_foreign_classes(described, file)
         try:
             whole = dict(tfds.features.FeatureConnector.from_json(described).items())
-            steps = dict(whole.pop("steps").feature.items())
-            steps["observation"]
+            nested = dict(whole.pop("steps").feature.items())
+            nested["observation"]
         except Exception as error:  # TFDS and protobuf raise many kinds.
             message = f"{file} describes no 'steps' with an 'observation': {error!r}"
             raise ValueError(message) from None
@@ -48,24 +52,73 @@ class Features(NamedTuple):
             else:
                 message = f"{file}: the metadata {path_name(path)!r} is no array, and is left out"
                 warnings.warn(message, stacklevel=2)
-        return cls(file, dict(_leaves(steps)), episode)
+        steps = dict(_leaves(nested))
+        return cls(file, steps, _specs(file, steps, options), episode)
 
-    def step_specs(self) -> dict[Path, Spec]:
-        return {path: self._spec(path, feature) for path, feature in self.steps.items()}
+    def large_fields(self) -> dict[Path, LargeField]:
+        """Those whose values have byte ranges of their own, whether they are read or not."""
+        found = {}
+        for path, feature in self.steps.items():
+            is_image = isinstance(feature, tfds.features.Image)
+            if path[0] in _ALWAYS_DECODED or not (
+                is_image or type(feature) is tfds.features.Tensor
+            ):
+                continue
+            shape, dtype = feature.shape, np.dtype(feature.np_dtype)
+            if is_image or (None not in shape and encoded.is_large(as_spec(Spec(shape, dtype)))):
+                encoding = "image" if is_image else _tensor_encoding(feature)
+                found[path] = LargeField(path_name(("steps", *path)), shape, dtype, encoding)
+        return found
 
-    def _spec(self, path: Path, feature: Any) -> Spec:
-        info = feature.get_tensor_info()
-        if isinstance(info, dict) or None in info.shape or info.sequence_rank or info.dataset_lvl:
+
+def _tensor_encoding(feature: Any) -> Encoding:
+    if encoding_of(feature) != "none":
+        return "zlib" if encoding_of(feature) == "zlib" else "bytes"
+    return "varints" if np.dtype(feature.np_dtype).kind in "biu" else "floats"
+
+
+def _specs(file: str, steps: dict[Path, Any], options: ReadOptions) -> dict[Path, Spec]:
+    """A field of no fixed shape is left out, unless it is needed or was asked for."""
+    observed = [path_name(path[1:]) for path in steps if path[0] == "observation"]
+    kept, specs, left_out = set(options.keeps(observed)), {}, []
+    asked = kept if len(kept) == 1 else options.fields or ()
+    for path, feature in steps.items():
+        is_observed, name = path[0] == "observation", path_name(path)
+        if is_observed and path_name(path[1:]) not in kept:
+            continue
+        spec = _spec(feature, options.image_size if is_observed else None)
+        if spec is not None:
+            if not 0 <= math.prod(max(size, 1) for size in spec.shape) <= records.MAX_RECORD_BYTES:
+                raise ValueError(
+                    f"{file}: field {name!r} has the shape {spec.shape}, which is over the limit "
+                    "of 1 GiB a step"
+                )
+            specs[path] = spec
+        elif is_observed and isinstance(feature, tfds.features.Image):
             raise ValueError(
-                f"{self.file}: field {path_name(path)!r} has no fixed shape. Describe it in that "
-                "file as a Tensor or an Image of known size if it is one, or else remove it there."
+                f"{file}: field {name!r} has images of no fixed shape. Pass "
+                "image_size=(height, width) to tt.Files, or leave it out with fields=."
             )
-        if not 0 <= math.prod(max(size, 1) for size in info.shape) <= records.MAX_RECORD_BYTES:
+        elif path[0] in _ALWAYS_DECODED or (is_observed and path_name(path[1:]) in asked):
             raise ValueError(
-                f"{self.file}: field {path_name(path)!r} has the shape {info.shape}, which is over "
-                "the limit of 1 GiB a step"
+                f"{file}: field {name!r} has no fixed shape, and so cannot be read. If it has one, "
+                "describe it in that file as a Tensor of that shape."
             )
-        return as_spec(Spec(info.shape, np.dtype(info.np_dtype)))
+        else:
+            left_out.append(name)
+    if left_out:
+        warnings.warn(f"{file}: leaving out {left_out}, for want of a fixed shape", stacklevel=2)
+    return specs
+
+
+def _spec(feature: Any, image_size: tuple[int, int] | None) -> Spec | None:
+    info = feature.get_tensor_info()
+    if isinstance(info, dict) or info.sequence_rank or info.dataset_lvl:
+        return None
+    shape = info.shape
+    if image_size is not None and isinstance(feature, tfds.features.Image):
+        shape = (*image_size, shape[2])
+    return None if None in shape else as_spec(Spec(shape, np.dtype(info.np_dtype)))
 
 
 def _leaves(fields: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -116,51 +169,5 @@ def _class_names(described: Any) -> Iterator[str]:
                 yield from _class_names(json.loads(value))
 
 
-def _encoding(feature: Any) -> str:
+def encoding_of(feature: Any) -> str:
     return feature.to_json_content().encoding if type(feature) is tfds.features.Tensor else "none"
-
-
-def decoder(
-    steps: dict[Path, Any], episode: dict[Path, Any]
-) -> Callable[[bytes], tuple[Steps, Metadata]]:
-    """A function from a record to these fields of its steps, and of the episode as a whole."""
-    # TFDS would decode tensors that are stored as bytes one step at a time.
-    packed = {path: _encoding(feature) for path, feature in steps.items()}
-    packed = {path: encoding for path, encoding in packed.items() if encoding != "none"}
-    skipped = {"steps": nests.from_paths(dict.fromkeys(packed, tfds.decode.SkipDecoding()))}
-    record = tfds.features.FeaturesDict(
-        {"steps": tfds.features.Sequence(nests.from_paths(steps)), **nests.from_paths(episode)}
-    )
-
-    step_paths, names = list(steps), [path_name(path) for path in episode]
-
-    def parse(payload: tf.Tensor) -> list[tf.Tensor]:
-        found = record.deserialize_example(payload, decoders=skipped if packed else None)
-        wanted = [("steps", *path) for path in steps] + list(episode)
-        return [nests.value_at(found, path) for path in wanted]
-
-    # Calling the function itself would warn of retracing once several datasets have been opened.
-    parsed = tf.function(parse, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string))
-
-    def decode(payload: bytes) -> tuple[Steps, Metadata]:
-        arrays = [tensor.numpy() for tensor in parsed(tf.constant(payload))]
-        values = dict(zip(step_paths, arrays))
-        for path, encoding in packed.items():
-            values[path] = _unpacked(values[path], steps[path], encoding, path)
-        if len({len(leaf) for leaf in values.values()}) > 1:
-            lengths = {path_name(path): len(leaf) for path, leaf in values.items()}
-            raise ValueError(f"its fields differ in length, {lengths}")
-        metadata = dict(zip(names, map(as_array, arrays[len(step_paths) :])))
-        return nests.from_paths(values), metadata
-
-    return decode
-
-
-def _unpacked(parts: Any, feature: Any, encoding: str, path: Path) -> Any:
-    spec = Spec(feature.shape, np.dtype(feature.np_dtype))
-    if encoding == "zlib":
-        parts = [zlib.decompressobj().decompress(part, spec.nbytes + 1) for part in parts]
-    raw = bytearray().join(parts)
-    if len(raw) != len(parts) * spec.nbytes:
-        raise ValueError(f"field {path_name(path)!r} is not {spec}")
-    return np.frombuffer(raw, spec.dtype).reshape(len(parts), *spec.shape)

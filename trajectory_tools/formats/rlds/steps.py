@@ -1,5 +1,7 @@
 """Other programs' RLDS steps as rows."""
 
+import collections
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,13 +10,11 @@ import tensorflow as tf
 from trajectory_tools.formats import episodic
 from trajectory_tools.formats.format import OURS
 from trajectory_tools.formats.last_rows import Evidence, LastRows, has_value
-from trajectory_tools.formats.rlds.features import Steps
+from trajectory_tools.formats.rlds.features import STANDARD_FIELDS, Steps
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.schema.trajectories import Trajectory
 
-FLAGS = ("is_first", "is_last", "is_terminal")
-STANDARD_FIELDS = {*FLAGS, "observation", "action", "reward", "discount"}
 _NEARLY_ALL = 0.9
 
 
@@ -47,41 +47,45 @@ def _has_float_action(steps: Steps) -> bool:
     return any(leaf.dtype.kind == "f" for leaf in tf.nest.flatten(steps.get("action", ())))
 
 
+def signs_of(steps: Steps) -> Iterator[str]:
+    """What an episode shows of how its dataset treats last steps."""
+    if has_value(steps.get("discount", ()), length(steps)).any():
+        yield "has discounts"  # Some datasets leave every one at zero.
+    is_zero = not _is_set(steps, "action", "reward")
+    if not _is_set(steps, "is_last", "is_terminal"):
+        if not is_zero:
+            yield "unflagged action"
+        return
+    yield "flagged"
+    if _is_set(steps, "reward"):
+        yield "rewarded"
+    elif not is_zero:
+        yield "acting"
+    else:
+        yield "zero"
+        if _has_float_action(steps):
+            yield "blank"
+    if "discount" in steps and length(steps) > 1 and not _is_set(steps, "discount", row=-2):
+        # A run of zeros is no sign: some datasets mark every step after a success so.
+        if length(steps) == 2 or _is_set(steps, "discount", row=-3):
+            yield "after termination"
+
+
 class LastSteps:
-    """Decides whether last steps are filler or hold a real action, once it has seen them all."""
+    """Decides whether last steps are filler or hold a real action, from the signs of them all."""
 
-    def __init__(self, told: LastRows | None) -> None:
-        self._told, self._evidence = told, Evidence()
-        self._flagged = self._flagged_zeros = self._unflagged_actions = 0
-        self._has_discounts = False  # Some datasets leave every one at zero.
-
-    def add(self, steps: Steps) -> None:
-        self._has_discounts |= bool(has_value(steps.get("discount", ()), length(steps)).any())
-        is_zero = not _is_set(steps, "action", "reward")
-        if not _is_set(steps, "is_last", "is_terminal"):
-            if not is_zero:
-                self._unflagged_actions += 1
-            return
-        self._flagged += 1
-        if _is_set(steps, "reward"):
-            self._evidence.rewarded += 1
-        elif not is_zero:
-            self._evidence.acting += 1
-        else:
-            self._flagged_zeros += 1
-            if _has_float_action(steps):
-                self._evidence.blank += 1
-        if "discount" in steps and length(steps) > 1 and not _is_set(steps, "discount", row=-2):
-            # A run of zeros is no sign: some datasets mark every step after a success so.
-            if length(steps) == 2 or _is_set(steps, "discount", row=-3):
-                self._evidence.after_termination += 1
-
-    def decide(self, path: str) -> None:
-        if not self._has_discounts:
-            self._evidence.after_termination = 0
-        if self._flagged_zeros >= _NEARLY_ALL * self._flagged:  # A discrete action is often 0.
-            self._evidence.blank = self._flagged_zeros
-        if self._told is None:
+    def __init__(self, told: LastRows | None, signs: Mapping[str, int], path: str) -> None:
+        counts = collections.Counter(signs)
+        self._told, self._has_discounts = told, counts["has discounts"] > 0
+        self._flagged, self._unflagged_actions = counts["flagged"], counts["unflagged action"]
+        are_all_zero = counts["zero"] >= _NEARLY_ALL * self._flagged  # A discrete one is often 0.
+        self._evidence = Evidence(
+            after_termination=counts["after termination"] if self._has_discounts else 0,
+            blank=counts["zero" if are_all_zero else "blank"],
+            rewarded=counts["rewarded"],
+            acting=counts["acting"],
+        )
+        if told is None:
             self._evidence.refuse_if_mixed(path)
 
     def acts(self, steps: Steps) -> bool:

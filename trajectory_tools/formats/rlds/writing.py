@@ -12,8 +12,7 @@ from trajectory_tools.formats import episode_export, episodic
 from trajectory_tools.formats.episode_export import Export
 from trajectory_tools.formats.episodic import Episode
 from trajectory_tools.formats.format import OURS, Format, WriteRequest
-from trajectory_tools.formats.rlds.features import Steps
-from trajectory_tools.formats.rlds.steps import FLAGS, STANDARD_FIELDS
+from trajectory_tools.formats.rlds.features import FLAGS, STANDARD_FIELDS, Steps
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema import metadata, nests
 from trajectory_tools.schema.metadata import Metadata

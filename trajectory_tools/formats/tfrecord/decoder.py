@@ -8,13 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.formats.tfrecord import sidecar
+from trajectory_tools.formats.tfrecord.byte_ranges import JFIF_START, Encoding, LargeField
 from trajectory_tools.formats.tfrecord.encoder import COLUMNS, METADATA_KEY, ROW_INFO_KEY, VERSION
 from trajectory_tools.formats.tfrecord.sidecar import Sidecar
 from trajectory_tools.schema import metadata
 from trajectory_tools.schema.metadata import Metadata
-from trajectory_tools.schema.specs import Array, Layout, Spec
-
-_JPEG_START = b"\xff\xd8\xff\xe0\x00\x10JFIF"
+from trajectory_tools.schema.specs import Array, Spec
 
 
 def decode(payloads: Any, described: Sidecar, fields: tuple[int, ...] | None = None) -> list[Any]:
@@ -60,6 +59,15 @@ def _feature(spec: Spec) -> tuple[list[int], Any]:
     return [], tf.string
 
 
+def large_field(name: str, spec: Spec, described: Sidecar) -> LargeField:
+    """How `_feature` and `_leaf` would read it. Other dtypes than TF-Agents' are the same bits."""
+    _, stored = _feature(spec)
+    encodings: dict[Any, Encoding] = {tf.float32: "floats", tf.int64: "varints", tf.string: "bytes"}
+    may_be_jpeg = _may_be_jpeg(spec) and not described.ours
+    encoding = "bytes or jpeg" if may_be_jpeg else encodings[stored]
+    return LargeField(name, spec.shape, spec.dtype, encoding)
+
+
 def _may_be_jpeg(spec: Spec) -> bool:
     return spec.dtype == np.uint8 and len(spec.shape) == 3
 
@@ -79,8 +87,8 @@ def _leaf(values: Any, spec: Spec, count: Any, foreign: bool) -> Any:
         return tf.map_fn(_jpeg(spec), values, fn_output_signature=tf.TensorSpec(spec.shape, dtype))
 
     if foreign and _may_be_jpeg(spec):  # The spec does not say whether images were compressed.
-        start = tf.strings.substr(values[0], 0, len(_JPEG_START))
-        compressed = (tf.strings.length(values[0]) != spec.nbytes) | (start == _JPEG_START)
+        start = tf.strings.substr(values[0], 0, len(JFIF_START))
+        compressed = (tf.strings.length(values[0]) != spec.nbytes) | (start == JFIF_START)
         values = tf.cond(compressed, jpeg, raw)
     elif values.dtype == tf.string:
         values = raw()
@@ -98,10 +106,10 @@ def _jpeg(spec: Spec) -> Callable[[Any], Any]:
     return image
 
 
-def least_record_bytes(layout: Layout) -> int:
-    """No record of this layout is shorter. Checked first, it bounds what parsing allocates."""
-    numbers = [spec for spec in layout.specs if not _may_be_jpeg(spec)]
-    images = sum(spec.size for spec in layout.specs if _may_be_jpeg(spec))
+def _least_bytes(specs: list[Spec]) -> int:
+    """No record with these fields is shorter. Checked first, it bounds what parsing allocates."""
+    numbers = [spec for spec in specs if not _may_be_jpeg(spec)]
+    images = sum(spec.size for spec in specs if _may_be_jpeg(spec))
     return sum(spec.size for spec in numbers) + images // 1000
 
 
@@ -121,17 +129,29 @@ def _compiled(described: Sidecar, fields: tuple[int, ...] | None) -> Any:
 
 
 def to_arrays(
-    path: str, payloads: list[bytes], described: Sidecar, fields: tuple[int, ...] | None = None
+    path: str,
+    payloads: list[bytes],
+    described: Sidecar,
+    fields: tuple[int, ...] | None = None,
+    are_divided: bool = False,
 ) -> list[Array]:
     """`decode`, eagerly, with errors that name the file."""
-    mismatch = f"{path}: its records do not match its {sidecar.SUFFIX} file"
-    if min(map(len, payloads)) < least_record_bytes(described.layout):
-        raise ValueError(f"{mismatch}: they are too short for the shapes in it")
+    if not are_divided:
+        check_lengths(path, payloads, described)
     try:
-        with tf.init_scope():
+        with tf.init_scope(), tf.device("CPU"):
             return [
                 np.asarray(leaf) for leaf in _compiled(described, fields)(tf.constant(payloads))
             ]
     except tf.errors.InvalidArgumentError as error:
         cause = error.message.split("\n\t")[0].splitlines()[-1]
-        raise ValueError(f"{mismatch}: {cause}") from None
+        raise mismatch(path, cause) from None
+
+
+def check_lengths(path: str, payloads: list[bytes], described: Sidecar) -> None:
+    if min(map(len, payloads)) < _least_bytes(described.layout.specs):
+        raise mismatch(path, "they are too short for the shapes in it")
+
+
+def mismatch(path: str, cause: object) -> ValueError:
+    return ValueError(f"{path}: its records do not match its {sidecar.SUFFIX} file: {cause}")

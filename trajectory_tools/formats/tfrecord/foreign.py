@@ -24,6 +24,7 @@ from trajectory_tools.schema.rows import (
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory, Transition
 from trajectory_tools.store import step_fields
+from trajectory_tools.store.encoded import ENCODED
 from trajectory_tools.store.step_fields import NO_STEP_TYPE
 
 
@@ -104,6 +105,15 @@ class Survey:
             self.last_rows_stop = True
             acts = has_value(rows.action, len(is_last))
             evidence.acting += int(np.count_nonzero(is_last & stops & acts))
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return fields | {name: sorted(fields[name]) for name in ("step_types", "next_step_types")}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Survey":
+        fields = fields | {name: set(fields[name]) for name in ("step_types", "next_step_types")}
+        return cls(**fields | {"evidence": Evidence(**fields["evidence"])})
 
     @property
     def is_enough(self) -> bool:
@@ -210,6 +220,8 @@ class Translator:
         count = len(step.step_type)
         is_continued = np.append(step.step_type[1:] != FIRST, False)
         for reached, seen in zip(*map(tf.nest.flatten, (after.observation, step.observation))):
+            if reached.dtype == ENCODED:
+                reached, seen = reached["bytes"], seen["bytes"]
             is_same = (reached[:-1] == seen[1:]) | (reached[:-1] != reached[:-1])
             is_continued[:-1] &= is_same.all(axis=tuple(range(1, is_same.ndim)))
         if LAST not in convention.step_types:

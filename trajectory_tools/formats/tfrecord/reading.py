@@ -12,15 +12,14 @@ from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import last_rows
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.series import OUTLINE, Chain, Series
-from trajectory_tools.formats.tfrecord import decoder, foreign, pure_dataset, records
+from trajectory_tools.formats.tfrecord import foreign, parsing, pure_dataset, records
 from trajectory_tools.formats.tfrecord.encoder import COLUMNS
 from trajectory_tools.formats.tfrecord.foreign import Convention, Survey
-from trajectory_tools.formats.tfrecord.shards import VANISHED, Shard
+from trajectory_tools.formats.tfrecord.parsing import Parsed
+from trajectory_tools.formats.tfrecord.shards import Shard
 from trajectory_tools.schema import episode_ids
-from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.rows import (
     BREAK,
-    HAS_METADATA,
     LAST,
     ROW_INFO,
     WRITERS_FLAGS,
@@ -28,11 +27,10 @@ from trajectory_tools.schema.rows import (
 )
 from trajectory_tools.schema.specs import STRING_OVERHEAD, Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory, Transition
-from trajectory_tools.store import rule, step_fields
-from trajectory_tools.store.helper import meanwhile
+from trajectory_tools.store import encoded, rule, step_fields
 
 _SHARD_STRIDE = 720_721  # One more than a multiple of 1 to 16, so workers get shards in turn.
-Decoded = tuple[list[Array], dict[int, Metadata]]  # The leaves, and metadata by row.
+Parse = Callable[[Shard, tuple[int, ...] | None], Iterator[Parsed]]
 Unsettled = Iterator[tuple[Block, Array | None]]
 
 
@@ -54,14 +52,26 @@ class ShardSeries(Series):
         self._examples = {shard.survey.evidence.verdict: shard.path for shard in shards}
         self._step_types = frozenset().union(*(shard.survey.step_types for shard in shards))
         self._next_step_types = frozenset().union(*(s.survey.next_step_types for s in shards))
+        self._numbers = {shard.path: number for number, shard in enumerate(self.shards)}
+        self._large = _large_fields(self.layout, self.shards)
+        self.containers = {
+            field: [parsing.container(shard, self.layout.paths[field]) for shard in self.shards]
+            for field in self._large
+        }
 
     def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
         return self._chains(self.layout, whole_streams, as_written)
 
+    def encoded_chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
+        return self._chains(self.layout, whole_streams, as_written, is_encoded=True)
+
+    def can_seek(self) -> bool:
+        return all(not shard.may_vanish and records.can_seek(shard.path) for shard in self.shards)
+
     def outline(self) -> list[Chain]:
         if not step_fields.step_type_fields(self.layout):
             return super().outline()
-        return self._chains(self.layout.only(*OUTLINE), whole_streams=True, as_written=False)
+        return self._chains(self.layout.only(*OUTLINE), True, as_written=False, is_encoded=True)
 
     def most_text_bytes(self) -> int:
         """Strings take no more than the part of a plain shard that is not numbers."""
@@ -82,8 +92,15 @@ class ShardSeries(Series):
         check()
         return pure_dataset.of(self.shards, self.layout)
 
-    def _chains(self, layout: Layout, whole_streams: bool, as_written: bool) -> list[Chain]:
+    def _chains(
+        self, layout: Layout, whole_streams: bool, as_written: bool, is_encoded: bool = False
+    ) -> list[Chain]:
         """`layout` has the fields that are wanted. Other programs' shards give all."""
+        large = [self.layout.paths[field] for field in self._large] if is_encoded else []
+
+        def parsed(shard: Shard, fields: tuple[int, ...] | None) -> Iterator[Parsed]:
+            return parsing.parsed(shard, fields, large, self._numbers[shard.path])
+
         groups: list[list[Shard]] = []
         are_followed: list[bool] = []
         for before, shard in itertools.pairwise([None, *self.shards]):
@@ -100,26 +117,30 @@ class ShardSeries(Series):
         for group, is_followed in zip(groups, are_followed):
             stream = rule.Stream(is_followed)
             if group[0].sidecar.ours:
-                chains.append(stream.settled(_our_blocks(group, layout)))
+                chains.append(stream.settled(_our_blocks(group, layout, parsed)))
             else:
-                chains.append(self._their_chain(group, stream, as_written))
+                chains.append(self._their_chain(group, stream, as_written, parsed))
         return chains
 
-    def _their_chain(self, group: list[Shard], stream: rule.Stream, as_written: bool) -> Chain:
-        chain = stream.settled(self._their_blocks(group, stream, as_written))
+    def _their_chain(
+        self, group: list[Shard], stream: rule.Stream, as_written: bool, parsed: Parse
+    ) -> Chain:
+        chain = stream.settled(self._their_blocks(group, stream, as_written, parsed))
         convention = self._convention(group[0], as_written)
         if as_written and convention.has_step_types:
             yield from chain
         else:
             yield from foreign.relabelled(chain, convention)
 
-    def _their_blocks(self, group: list[Shard], stream: rule.Stream, as_written: bool) -> Unsettled:
+    def _their_blocks(
+        self, group: list[Shard], stream: rule.Stream, as_written: bool, parsed: Parse
+    ) -> Unsettled:
         translator = foreign.Translator(self.layout)
         for shard, following in itertools.pairwise([*group, None]):
             assert shard is not None
             convention, survey, done = self._convention(shard, as_written), Survey(), 0
             stream.number_from(self._first_ids[shard.path])
-            for leaves, _ in _decoded(shard, None):
+            for leaves, _ in parsed(shard, None):
                 found, count = shard.sidecar.layout.unflatten(leaves), len(leaves[0])
                 rows = foreign.as_trajectory(found, count, np)
                 if isinstance(rows, Trajectory) and not as_written:
@@ -151,6 +172,14 @@ class ShardSeries(Series):
         return Convention(verdict, late_stops, self._step_types, self._next_step_types)
 
 
+def _large_fields(layout: Layout, shards: list[Shard]) -> list[int]:
+    """Only those that no reader computes with can stay encoded."""
+    fields = layout.under("observation")
+    if all(shard.sidecar.ours for shard in shards):
+        fields += layout.under("policy_info")
+    return [field for field in fields if encoded.is_large(layout.specs[field])]
+
+
 def _first_ids(shards: list[Shard]) -> dict[str, int]:
     """Each shard's come from its name and its first record, so other shards do not move them."""
     first_ids, copies = {}, collections.Counter[tuple[str, int]]()
@@ -166,14 +195,14 @@ def _first_ids(shards: list[Shard]) -> dict[str, int]:
     return first_ids
 
 
-def _our_blocks(group: list[Shard], layout: Layout) -> Unsettled:
+def _our_blocks(group: list[Shard], layout: Layout, parsed: Parse) -> Unsettled:
     origin = episode_ids.digest(group[0].stream.split("/")[-3:])
     has_gap = False
     for shard in group:
         stored, done = shard.sidecar.layout, 0
         is_whole = len(layout.names) == len(stored.names)
         fields = None if is_whole else tuple(map(stored.names.index, layout.names))
-        for leaves, metadata_by_row in _decoded(shard, fields):
+        for leaves, metadata_by_row in parsed(shard, fields):
             columns = dict(zip(COLUMNS, leaves.pop().T))
             if not done and columns["position"][0] != shard.position:
                 raise ValueError(f"{shard.path} has been replaced by another shard")
@@ -191,26 +220,3 @@ def _our_blocks(group: list[Shard], layout: Layout) -> Unsettled:
             leaves = layout.arranged(leaves, stored) if is_whole else leaves
             yield Block(layout, leaves, row_info, metadata=metadata), None
         has_gap = done < shard.rows
-
-
-def _decoded(shard: Shard, fields: tuple[int, ...] | None) -> Iterator[Decoded]:
-    """TensorFlow parses one chunk while the next is read and checked."""
-
-    def parse(payloads: list[bytes]) -> Decoded:
-        leaves = decoder.to_arrays(shard.path, payloads, shard.sidecar, fields)
-        if not shard.sidecar.ours:
-            return leaves, {}
-        rows = np.flatnonzero(leaves[-1][:, COLUMNS.index("flags")] & HAS_METADATA).tolist()
-        return leaves, {row: decoder.metadata_of(shard.path, payloads[row]) for row in rows}
-
-    parsing = None
-    try:
-        for payloads in records.read(shard.path, shard.rows):
-            parsed, parsing = parsing, meanwhile(parse, payloads)
-            if parsed is not None:
-                yield parsed()
-    except FileNotFoundError:
-        if not shard.may_vanish:
-            raise FileNotFoundError(f"{shard.path} {VANISHED}") from None
-    if parsing is not None:
-        yield parsing()

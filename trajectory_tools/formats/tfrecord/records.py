@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gzip
 import io
+import os
 import struct
 import zlib
 from collections.abc import Iterator
@@ -16,12 +17,12 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from trajectory_tools.disk import filesystem
+from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.native import kernel
 
 MAX_RECORD_BYTES = 1 << 30
-FRAME_BYTES = 16
+HEADER_BYTES, FRAME_BYTES = 12, 16
 CHUNK_BYTES = 2 << 20
 
 
@@ -63,6 +64,11 @@ def is_gzip(path: str) -> bool:
     return bool(start[:2] == b"\x1f\x8b" and start != _header(int.from_bytes(start[:8], "little")))
 
 
+def can_seek(path: str) -> bool:
+    """Whether a value can be read by itself, at little cost."""
+    return not paths.is_url(path) and not is_gzip(path)
+
+
 class Chunk:
     """The whole records that some bytes start with. Payloads are checked on demand."""
 
@@ -85,11 +91,16 @@ class Chunk:
             return f"a record claims {length:,} bytes, over the limit of 1 GiB"
         return ""
 
-    def payloads(self, count: int | None = None) -> Iterator[list[bytes]]:
-        """Yields the sound ones among the first `count`, and then raises if there are others."""
-        data, starts, ends = self._data, self._starts[:count].tolist(), self._ends[:count].tolist()
-        payloads = [data[start:end] for start, end in zip(starts, ends)]
-        good = int(np.append(_checksums(payloads) != self._sums[: len(payloads)], True).argmax())
+    def checked(self) -> tuple[list[bytes], Array]:
+        """The payloads, and which of them are sound."""
+        spans = zip(self._starts.tolist(), self._ends.tolist())
+        payloads = [self._data[start:end] for start, end in spans]
+        return payloads, _checksums(payloads) == self._sums[: self.count]
+
+    def payloads(self) -> Iterator[list[bytes]]:
+        """Yields those before the first unsound one, and then raises if there is one."""
+        payloads, are_sound = self.checked()
+        good = int(np.append(~are_sound, True).argmax())
         if good:
             yield payloads[:good]
         if good < len(payloads):
@@ -98,7 +109,7 @@ class Chunk:
 
 def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iterator[Chunk]:
     """Yields records a few megabytes at a time, up to `limit` of them or to `size` bytes."""
-    good, rest, wanted = 0, b"", CHUNK_BYTES
+    good, rest, wanted, is_first = 0, b"", CHUNK_BYTES, True
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(filesystem.opened(path, "rb"))
         if size is not None and size < filesystem.size(path):
@@ -119,9 +130,13 @@ def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iter
             if not more:
                 return
             wanted = max(CHUNK_BYTES, len(rest))  # Doubles while a long record is incomplete.
-            if chunk.count and len(rest) < CHUNK_BYTES // 4 and type(file) is io.BufferedReader:
-                file.seek(-len(rest), io.SEEK_CUR)  # Cheaper than copying the next chunk behind it.
-                rest = b""
+            if (chunk.count or is_first) and type(file) is io.BufferedReader:
+                # Reading it again is cheaper than copying the next chunk behind it.
+                file.seek(-len(rest), io.SEEK_CUR)
+                claimed = int.from_bytes(rest[:8], "little") if len(rest) >= HEADER_BYTES else 0
+                left = os.fstat(file.fileno()).st_size - file.tell()
+                wanted = max(CHUNK_BYTES, min(claimed + FRAME_BYTES + HEADER_BYTES, left))
+                rest, is_first = b"", False
 
 
 def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:

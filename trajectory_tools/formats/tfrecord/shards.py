@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import warnings
+from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import names
+from trajectory_tools.formats import cache, names
 from trajectory_tools.formats.tfrecord import decoder, foreign, records, sidecar
 from trajectory_tools.formats.tfrecord.encoder import COLUMNS, ROW_INFO_KEY
 from trajectory_tools.formats.tfrecord.foreign import Survey
@@ -20,6 +21,7 @@ from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store import step_fields
 
 VANISHED = "was deleted after its folder was opened, as keep_bytes and overwrite do. Open it again."
+_FINDINGS = ("rows", "position", "starts_episode", "fingerprint")
 _MOST_ROWS_A_BYTE = 64  # A record has 16 bytes or more, and gzip packs at most 1,032 into one.
 
 
@@ -74,7 +76,7 @@ def examine(path: str, entry: Entry | None, salvage: bool) -> Shard:
     size = filesystem.size(path)
     shard = Shard(path, sidecar.read(path))
     if entry is None:
-        return _scan(shard, None, salvage)
+        return _scan(shard, None, salvage) if salvage else _scan_once(shard)
     _check_sidecar(shard, entry)
     if entry.spec is None:
         return _scan_version_1(shard, entry, size, salvage)
@@ -107,7 +109,7 @@ def _cut_sidecar(shard: Shard) -> ValueError:
 def _scan_version_1(shard: Shard, entry: Entry, size: int, salvage: bool) -> Shard:
     """Version 1's manifest has no checksum, so each of its figures is checked against the shard."""
     try:
-        found = _scan(dataclasses.replace(shard), None, salvage=False, size=entry.bytes)
+        found = _scan_once(shard, entry.bytes)
     except records.DamagedFile:
         found = None
     folder = paths.name(paths.parent(shard.path))
@@ -130,6 +132,19 @@ def _scan_version_1(shard: Shard, entry: Entry, size: int, salvage: bool) -> Sha
         f"{entry.agent!r} from position {entry.position:,}, in {entry.bytes:,} bytes), so one of "
         "them is damaged. Pass salvage=True to read the shard's good rows."
     )
+
+
+def _scan_once(shard: Shard, size: int | None = None) -> Shard:
+    """A scan reads the whole file, so what it finds is cached."""
+
+    def findings() -> dict[str, Any]:
+        found = _scan(dataclasses.replace(shard, survey=Survey()), None, salvage=False, size=size)
+        return {name: getattr(found, name) for name in _FINDINGS} | found.survey.to_json()
+
+    key = cache.Key.of(("scan", shard.path), [shard.path], (size, shard.sidecar.layout.describe()))
+    found = cache.remembered(key, findings)
+    counts = {name: found.pop(name) for name in _FINDINGS}
+    return dataclasses.replace(shard, **counts, survey=Survey.from_json(found))
 
 
 def _scan(shard: Shard, rows: int | None, salvage: bool, size: int | None = None) -> Shard:
