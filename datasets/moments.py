@@ -45,6 +45,8 @@ def statistics(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> Statistics | dict[Hashable, Statistics]: ...
 
 
@@ -54,9 +56,13 @@ def statistics(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> Statistics | dict[Hashable, Statistics]:
     """For several agents, a dict by agent. NaN and boundary rows' filler do not count."""
-    found = Part.of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    found = Part.of(
+        source, ReadOptions(salvage, last_rows, split, fields, image_size)
+    ).agents_series()
     by_agent = {agent: _of_series(series) for agent, series in found.items()}
     return by_agent if len(by_agent) > 1 else next(iter(by_agent.values()))
 

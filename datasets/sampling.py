@@ -1,7 +1,7 @@
 """The datasets: random items, each item once, and plain rows."""
 
 import dataclasses
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
 import tensorflow as tf
 
@@ -10,7 +10,7 @@ from trajectory_tools.datasets import placement, streaming
 from trajectory_tools.datasets.mixing import Mixture, mixed
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
-from trajectory_tools.schema.arguments import field_names, whole_number
+from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import JOINT, choose_agents
 from trajectory_tools.sources.files import Files
 from trajectory_tools.sources.source import Part, Source, is_path, refuse_options
@@ -39,6 +39,8 @@ def sample(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
     """An endless dataset of random `(items, info)`. For several agents both are dicts by agent.
 
@@ -52,9 +54,9 @@ def sample(
         aligned: Draws the same environment steps for all agents.
         memory_budget: The most bytes of files to hold. What is larger is read as it is drawn.
         input_context: Each worker of `tf.distribute` reads its own episodes.
-        salvage, last_rows, split: Those of `tt.Files`, for a path.
+        salvage, last_rows, split, fields, image_size: Those of `tt.Files`, for a path.
     """
-    options = ReadOptions(salvage, last_rows, split)
+    options = ReadOptions(salvage, last_rows, split, fields, image_size)
     request = _Request(
         view, agents, aligned, memory_budget, input_context, seed, start, is_endless=True
     )
@@ -91,6 +93,8 @@ def single_pass(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
     """Each item once, in stream order or shuffled anew for each epoch. Arguments as for `sample`.
 
@@ -102,7 +106,9 @@ def single_pass(
     request = _Request(
         view, agents, aligned, memory_budget, input_context, seed, start, False, shuffle
     )
-    return request.of_one(source, ReadOptions(salvage, last_rows, split), batch_size)
+    return request.of_one(
+        source, ReadOptions(salvage, last_rows, split, fields, image_size), batch_size
+    )
 
 
 def rows(
@@ -113,6 +119,8 @@ def rows(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
     """`Trajectory` rows in stream order, one at a time or in blocks of `batch_size`.
 
@@ -123,7 +131,9 @@ def rows(
     Where the next stream starts in mid-episode, the `next_step_type` before it contradicts its
     first row, so that `filter_episodes` does not join the two.
     """
-    found = Part.all_of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    found = Part.all_of(
+        source, ReadOptions(salvage, last_rows, split, fields, image_size)
+    ).agents_series()
     if agent is not None:
         if agent not in found:
             raise ValueError(f"there is no agent {agent!r}; the source has {list(found)}")
@@ -172,8 +182,8 @@ class _Request:
     def of_one(
         self, source: Source | Part, options: ReadOptions, batch_size: int
     ) -> tf.data.Dataset:
-        if self.agents is None and is_path(source):  # The other fields need not even be readable.
-            options = options._replace(fields=field_names(self.view.fields))
+        if is_path(source) and options.fields is None and self.agents is None:
+            options = options._replace(fields=self.view.fields)  # Others need not be readable.
         part = Part.of(source, options)
         return self.dataset(self.feeds(part), len(part.agents) > 1, batch_size)
 

@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ def afterwards():
     try:
         for _ in range(1000):
             next(resting)
-    except tf.errors.CancelledError:
+    except tf.errors.InvalidArgumentError:
         print("the old iterator fails")
     print("a new one gives", len(next(iter(buffer.as_dataset(2)))[1].ids))
 
@@ -31,9 +32,10 @@ from trajectory_tools import datasets
 from trajectory_tools.bridge import callbacks
 
 calls, advance = [], callbacks._advance
-callbacks._advance = lambda key: calls.append(None) or advance(key)
-buffer = example()
+callbacks._advance = lambda *args: calls.append(None) or advance(*args)
+buffer, usual, callbacks._WAITING_MICROSECONDS = example(), callbacks._WAITING_MICROSECONDS, 1
 resting = iter(buffer.as_dataset(2))
+callbacks._WAITING_MICROSECONDS = usual
 busy = [
     iter(dataset.repeat().prefetch(10_000_000))
     for dataset in (
@@ -52,23 +54,25 @@ assert calls
 
 @pytest.mark.slow
 def test_iterators_leave_nothing_behind():
-    before = len(callbacks._iterators)
+    before = len(callbacks._cursors)
     for _ in range(10):
         next(iter(example().as_dataset(2)))
         gc.collect()
-    assert len(callbacks._iterators) <= before + 2
+    assert len(callbacks._cursors) <= before + 2
 
 
 def test_an_iterator_that_opens_during_the_closing_is_closed(monkeypatch):
+    monkeypatch.setattr(callbacks, "_WAITING_MICROSECONDS", 1)
     dataset, opened = example().as_dataset(2), []
 
     def open_one(_):
         opened.append(iter(dataset))
-        with pytest.raises(tf.errors.CancelledError):
-            next(opened[-1])
+        with pytest.raises(tf.errors.InvalidArgumentError, match="exiting"):
+            for _ in range(1000):
+                next(opened[-1])
 
     with monkeypatch.context() as patch:
-        patch.setattr(callbacks, "_iterators", {})
+        patch.setattr(callbacks, "_cursors", {})
         patch.setattr(callbacks, "time", SimpleNamespace(sleep=open_one))
         callbacks._close_all()
     assert len(opened) == 1
@@ -91,3 +95,31 @@ def test_open_iterators_stop_calling_python_before_the_process_exits(pytestconfi
     ]
     assert done.returncode == 0
     assert "Traceback" not in done.stderr
+
+
+QUIET_AT_EXIT = """
+import sys
+import trajectory_tools as tt
+from tests.twin import example
+from trajectory_tools import datasets
+
+dataset = datasets.sample(example(), tt.Windows(2), 2)
+passes = datasets.single_pass(example(), tt.Windows(2), 2).repeat()
+iterators = [iter(each) for each in (dataset, dataset.prefetch(10_000_000), passes.prefetch(9))]
+for iterator in iterators:
+    next(iterator)
+print("the end", file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+def test_open_iterators_print_nothing_at_exit(pytestconfig):
+    done = subprocess.run(
+        [sys.executable, "-c", QUIET_AT_EXIT],
+        cwd=pytestconfig.rootpath,
+        env=os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0"},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (done.returncode, done.stderr.partition("the end")[1:]) == (0, ("the end", "\n"))

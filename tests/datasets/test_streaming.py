@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,7 +16,7 @@ def lengths_streamed(longest, batch_size, folder):
     buffer, lengths = tt.ReplayBuffer(), [longest if n % 7 == 3 else 4 for n in range(40)]
     for number, length in enumerate(lengths):
         buffer.add_episode(stack(episode(1000 * number, [1] * (length - 1), True)))
-    tt.export(buffer, folder)
+    tt.export(buffer, folder, compression="gzip")
     batches = datasets.single_pass(
         folder, tt.Episodes(), batch_size, memory_budget=POOL_ROWS * ROW_BYTES
     )
@@ -46,6 +48,7 @@ def irregular(random, form):
 @pytest.mark.parametrize("form", ["mixed", "real"])
 def test_irregular_ends_give_the_same_items_streamed(form, pool_rows, tmp_path):
     path = their_shard(tmp_path / "a", stack(list(irregular(np.random.default_rng(0), form))))
+    path.write_bytes(gzip.compress(path.read_bytes()))
     views = [tt.Windows(2), tt.Transitions(3, 0.5), tt.Steps(2), tt.Rollouts(3), tt.Episodes(5)]
     for view in views:
         streamed = every_item(path, view, 1, memory_budget=pool_rows * ROW_BYTES)

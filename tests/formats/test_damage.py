@@ -29,7 +29,7 @@ ROUTES = {
     "load": tt.load,
     "check": tt.check,
     "rows": lambda source: list(datasets.rows(source)),
-    "streamed": lambda source: whole(source, tt.Windows(1), memory_budget=300),
+    "indexed": lambda source: whole(source, tt.Windows(1), memory_budget=300),
 }
 
 

@@ -261,7 +261,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_streamed_samples_cover_every_item_equally(tmp_path):
     buffer, slow, _ = twin.filled(3, capacity=600, lanes=3, ticks=200)
-    tt.export(buffer, tmp_path, shard_bytes=3000)
+    tt.export(buffer, tmp_path, shard_bytes=3000, compression="gzip")
     expected = slow.items(tt.Windows(3))
     dataset = datasets.sample(tmp_path, tt.Windows(3), len(expected), memory_budget=20_000)
     for batch in dataset.take(2):

@@ -198,8 +198,8 @@ def test_rlds_fields_are_read_if_their_shape_is_fixed(tmp_path):
     fixed = their_rlds(tmp_path, steps, pair=tfds.features.Tensor(shape=(2,), dtype=np.int32))
     assert_same(contents(fixed)[0].policy_info, {"pair": np.int32(steps["pair"])})
     their_rlds(tmp_path, steps, pair=tfds.features.Sequence(np.int32))
-    with pytest.raises(ValueError, match="features.json: field 'pair' has no fixed shape"):
-        tt.load(tmp_path)
+    with pytest.warns(UserWarning, match="leaving out .'pair'., for want of a fixed shape"):
+        assert contents(tmp_path)[0].policy_info == ()
 
 
 def test_faulty_rlds_folders(tmp_path):

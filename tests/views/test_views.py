@@ -101,10 +101,11 @@ def test_samples_are_the_twins_items_while_the_ring_turns(seed, disk, priorities
 
 @pytest.mark.slow
 @pytest.mark.parametrize("view", VIEWS, ids=str)
-def test_buffer_files_and_stream_give_the_twins_items_once(view, tmp_path):
+@pytest.mark.parametrize("compression", [None, "gzip"], ids=["indexed", "streamed"])
+def test_buffers_and_files_give_the_twins_items_once(view, compression, tmp_path):
     buffer, slow, _ = twin.filled(1, capacity=400, lanes=3, ticks=500)
     expected = slow.items(view)
-    tt.export(buffer, tmp_path, shard_bytes=2500)
+    tt.export(buffer, tmp_path, shard_bytes=2500, compression=compression)
     assert every_item(buffer, view) == expected
     assert every_item(tmp_path, view) == expected
     assert every_item(tmp_path, view, memory_budget=30_000, batch_size=2) == expected

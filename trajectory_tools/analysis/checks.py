@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -68,9 +68,13 @@ def check(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> list[Problem]:
     """The problems of a buffer or of files; none if the data is sound. Keywords are of `Files`."""
-    found = Part.all_of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    found = Part.all_of(
+        source, ReadOptions(salvage, last_rows, split, fields, image_size)
+    ).agents_series()
     return [problem for agent in found for problem in _Inspection(agent).run(found[agent])]
 
 

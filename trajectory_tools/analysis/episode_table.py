@@ -1,6 +1,6 @@
 """`episode_table`: a source's episodes as NumPy columns."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import overload
 
 import numpy as np
@@ -29,6 +29,8 @@ def episode_table(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> Columns | dict[Hashable, Columns]: ...
 
 
@@ -38,6 +40,8 @@ def episode_table(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> Columns | dict[Hashable, Columns]:
     """A dict of columns with one line an episode. For several agents, one such dict for each.
 
@@ -47,7 +51,9 @@ def episode_table(
     episode, "open" for the newest of a stream while it is unfinished, and otherwise "cut". The
     keywords are those of `Files`.
     """
-    found = Part.of(source, ReadOptions(salvage, last_rows, split)).agents_series()
+    found = Part.of(
+        source, ReadOptions(salvage, last_rows, split, fields, image_size)
+    ).agents_series()
     tables = {agent: _columns(series.episodes()) for agent, series in found.items()}
     return tables if len(tables) > 1 else next(iter(tables.values()))
 

@@ -25,6 +25,7 @@ from trajectory_tools.schema.specs import Array
 
 Bookmark = list[int]
 _SETTLE_SECONDS = 0.1  # For a thread that has passed its flag to arrive in Python, or to leave.
+_WAITING_MICROSECONDS = 10_000_000
 
 
 class Cursor(Protocol):
@@ -51,7 +52,7 @@ def dataset(
     does not reach, which would run maps in parallel and so hold elements that go stale.
     """
     carried = [tf.TensorSpec([], tf.bool), tf.TensorSpec([None], tf.int64)]
-    debugged: list[Array] = []
+    debugged: list[object] = []  # Debug mode runs these functions eagerly, and keeps nothing alive.
 
     def call(state: Array) -> list[Array]:
         _calls_under_way.append(None)
@@ -62,17 +63,26 @@ def dataset(
 
     def step(flag_and_state: Any, _: Any) -> Any:
         is_open, state = flag_and_state
-        if tf.executing_eagerly():  # tf.data's debug mode copies the state, and would let it go.
-            debugged[:] = call(state.numpy())
-            outputs = list(map(tf.convert_to_tensor, debugged))
+        if tf.executing_eagerly():
+            arrays = call(state.numpy())
+            debugged.append(arrays[1])
+            outputs = tuple(map(tf.convert_to_tensor, arrays))
         else:
-            with tf.control_dependencies([_cancelled_unless(is_open)]):
-                outputs = in_graph.call(call, [state], [*carried, *signature])
-        return tuple(outputs[:2]), tuple(outputs[2:])
+            outputs = tf.cond(
+                is_open,
+                lambda: in_graph.call(call, [state], [*carried, *signature], stateful=False),
+                lambda: (is_open, state, *map(_blank, signature)),
+            )
+        return outputs[:2], (is_open, *outputs[2:])
 
     def elements(_: Any) -> Any:
         unopened = tf.constant(True), tf.zeros([0], tf.int64)
-        return shape(tf.data.Dataset.from_tensors(0).repeat().scan(unopened, plain(step)))
+        turns = tf.data.Dataset.from_tensors(0).repeat().scan(unopened, plain(step))
+        made = turns.take_while(first).concatenate(_waiting(turns))
+        made = shape(made.map(plain(lambda _, *outputs: outputs)))
+        if tf.executing_eagerly():
+            debugged.append(made)
+        return made
 
     return tf.data.Dataset.from_tensors(0).flat_map(plain(elements))
 
@@ -85,20 +95,30 @@ def plain(function: Callable[..., Any]) -> Any:
 first = plain(lambda flag, *_: flag)
 
 
-def _cancelled_unless(is_open: Any) -> Any:
-    """Raises CancelledError without Python, by adding to a closed queue.
+def _blank(spec: Any) -> Any:
+    return tf.zeros([size or 0 for size in spec.shape], spec.dtype)
 
-    After an end `repeat` would open another iterator, and `ignore_errors` retries any other error.
+
+def _waiting(like: Any) -> Any:
+    """A dataset that waits without Python until its iterator is deleted, or else fails.
+
+    After an end `repeat` would open another iterator. An immediate error would be printed, and
+    `ignore_errors` would try again for ever.
     """
 
-    def cancel() -> Any:
-        queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], name="the_process_is_exiting")
-        with tf.control_dependencies([tf.raw_ops.QueueCloseV2(handle=queue)]):
-            refused = tf.raw_ops.QueueEnqueueV2(handle=queue, components=[is_open])
-        with tf.control_dependencies([refused]):
-            return tf.identity(is_open)
+    def fail(is_open: Any) -> Any:
+        refusal = tf.raw_ops.Assert(condition=is_open, data=["the process is exiting"])
+        with tf.control_dependencies([refusal]):
+            return tuple(map(_blank, like.element_spec))
 
-    return tf.cond(is_open, lambda: is_open, cancel)
+    closed = tf.data.Dataset.from_tensors(False).repeat()
+    slowed = tf.raw_ops.SleepDataset(
+        input_dataset=tf.data.experimental.to_variant(closed),
+        sleep_microseconds=_WAITING_MICROSECONDS,
+        output_types=[tf.bool],
+        output_shapes=[[]],
+    )
+    return tf.data.experimental.from_variant(slowed, closed.element_spec).map(plain(fail))
 
 
 def shared(shape: tuple[int, ...], value: bool | int | list[int]) -> Array:

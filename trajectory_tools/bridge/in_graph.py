@@ -79,10 +79,15 @@ def read(function: Callable[[], Any], example: Any, free_axes: int) -> Any:
     return tf.nest.pack_sequence_as(example, tensors)
 
 
-def call(function: Callable[..., Any], arguments: list[Any], signature: Sequence[Any]) -> Any:
+def call(
+    function: Callable[..., Any],
+    arguments: list[Any],
+    signature: Sequence[Any],
+    stateful: bool = True,
+) -> Any:
     """Adds an op that calls `function`, and returns a tuple of tensors with this signature."""
     dtypes = [spec.dtype for spec in signature]
-    tensors = tf.nest.flatten(tf.numpy_function(function, arguments, dtypes))
+    tensors = tf.nest.flatten(tf.numpy_function(function, arguments, dtypes, stateful))
     for tensor, spec in zip(tensors, signature):
         tensor.set_shape(spec.shape)
     return tuple(tensors)

@@ -4,6 +4,7 @@ import enum
 import importlib.metadata
 import json
 import os
+import re
 from contextlib import AbstractContextManager
 from typing import Annotated, Any
 
@@ -24,10 +25,14 @@ app = typer.Typer(
 Format = enum.StrEnum("Format", ["tfrecord", "rlds", "minari"])
 Kind = enum.StrEnum("Kind", ["returns", "timeline", "window", "filmstrip", "gif"])
 
-_SOURCE = "A folder, file or glob of TFRecord data, or an RLDS or Minari dataset."
+_SOURCE = "A folder, file or glob of TFRecord, RLDS, Minari, HDF5 or LeRobot data."
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help=_SOURCE)]
 Salvage = Annotated[bool, Option("--salvage", help="Read the good rows of damaged files.")]
-Split = Annotated[str | None, Option(metavar="NAME", help="The split of an RLDS dataset.")]
+Split = Annotated[str | None, Option(metavar="NAME", help="Such as val, or train[:95%].")]
+Fields = Annotated[
+    list[str] | None, Option(metavar="NAME,...", help="Keep only these observation fields.")
+]
+ImageSize = Annotated[str | None, Option(metavar="HxW", help="Resize images, as in 128x128.")]
 LastRows = Annotated[
     str | None, Option(metavar="filler|real", help="What another program's LAST rows hold.")
 ]
@@ -139,12 +144,28 @@ def _by_agent(texts: list[str]) -> dict[str, str]:
 
 
 def _opened(
-    paths: list[str], doing: str, salvage: bool, split: str | None, last_rows: str | None
+    paths: list[str],
+    doing: str,
+    salvage: bool,
+    split: str | None,
+    last_rows: str | None,
+    fields: list[str] | None,
+    image_size: str | None,
 ) -> AbstractContextManager["tt.Files"]:
+    options: dict[str, object] = {"salvage": salvage, "split": split, "last_rows": last_rows}
+    if fields:
+        options["fields"] = [name.strip() for names in fields for name in names.split(",")]
+    if image_size is not None:
+        sides = re.fullmatch(r"(\d+)[x,](\d+)", image_size)
+        if sides is None:
+            raise ValueError(
+                f"--image-size must be a height and a width such as 96x128, found {image_size!r}"
+            )
+        options["image_size"] = int(sides[1]), int(sides[2])
     console.load_tensorflow()
     from trajectory_tools.cli import reading
 
-    return reading.opened(paths, doing, salvage=salvage, split=split, last_rows=last_rows)
+    return reading.opened(paths, doing, **options)
 
 
 @app.command()
@@ -154,11 +175,13 @@ def inspect(
     salvage: Salvage = False,
     split: Split = None,
     last_rows: LastRows = None,
+    fields: Fields = None,
+    image_size: ImageSize = None,
     debug: Debug = False,
 ) -> None:
     """Show agents, specs, episodes, returns and size."""
     with console.command(debug):
-        with _opened(source, "Reading", salvage, split, last_rows) as files:
+        with _opened(source, "Reading", salvage, split, last_rows, fields, image_size) as files:
             from trajectory_tools.cli import inspecting
 
             found = inspecting.report(files)
@@ -171,6 +194,8 @@ def check(
     salvage: Salvage = False,
     split: Split = None,
     last_rows: LastRows = None,
+    fields: Fields = None,
+    image_size: ImageSize = None,
     debug: Debug = False,
 ) -> None:
     """Look for what silently ruins training.
@@ -178,7 +203,7 @@ def check(
     Exits with 0 if the data is sound, 1 if it has problems, and 2 if it cannot be read.
     """
     with console.command(debug):
-        with _opened(source, "Checking", salvage, split, last_rows) as files:
+        with _opened(source, "Checking", salvage, split, last_rows, fields, image_size) as files:
             problems = tt.check(files)
         console.say("\n".join(map(str, problems)) or "No problems found.")
     raise typer.Exit(console.PROBLEMS if problems else 0)
@@ -186,7 +211,7 @@ def check(
 
 @app.command()
 def convert(
-    source: Annotated[str, Argument(help=_SOURCE)],
+    source: Sources,
     destination: Annotated[str, Argument(help="The folder to write.")],
     to: Annotated[Format, Option(help="The format to write.")] = Format.tfrecord,
     compression: Compression = None,
@@ -194,14 +219,16 @@ def convert(
     salvage: Salvage = False,
     split: Split = None,
     last_rows: LastRows = None,
+    fields: Fields = None,
+    image_size: ImageSize = None,
     debug: Debug = False,
 ) -> None:
-    """Convert between TFRecord, RLDS and Minari."""
+    """Write any source as TFRecord, RLDS or Minari."""
     with console.command(debug):
         compression = None if compression == "none" else compression
         if compression and to != Format.tfrecord:
             raise ValueError("--compression applies only to --to tfrecord")
-        with _opened([source], "Converting", salvage, split, last_rows) as files:
+        with _opened(source, "Converting", salvage, split, last_rows, fields, image_size) as files:
             tt.export(
                 files, destination, format=to.value, overwrite=overwrite, compression=compression
             )
@@ -226,13 +253,15 @@ def plot(
     salvage: Salvage = False,
     split: Split = None,
     last_rows: LastRows = None,
+    fields: Fields = None,
+    image_size: ImageSize = None,
     debug: Debug = False,
 ) -> None:
     """Draw returns, a timeline, a window, a filmstrip or a GIF."""
     options = {"episode": episode, "agent": agent, "field": field, "length": length}
     options |= {"step": step, "frames": frames}
     with console.command(debug):
-        with _opened(source, "Reading", salvage, split, last_rows) as files:
+        with _opened(source, "Reading", salvage, split, last_rows, fields, image_size) as files:
             from trajectory_tools.cli import pictures
 
             written = pictures.draw(files, kind.value, out, {**options, "fps": fps})

@@ -3,7 +3,7 @@
 import abc
 import importlib
 import json
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from trajectory_tools.disk import filesystem
@@ -27,7 +27,7 @@ class ReadOptions(NamedTuple):
     salvage: bool = False
     last_rows: LastRows | None = None
     split: str | None = None
-    fields: tuple[str, ...] | None = None
+    fields: Sequence[str] | None = None
     image_size: tuple[int, int] | None = None
 
     def keeps(self, names: Iterable[str]) -> list[str]:

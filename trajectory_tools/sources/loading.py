@@ -1,7 +1,7 @@
 """`load`: files into buffers."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.buffers.replay_buffer import ReplayBuffer
@@ -24,13 +24,15 @@ def load(
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
+    fields: Sequence[str] | None = None,
+    image_size: tuple[int, int] | None = None,
 ) -> ReplayBuffer | AgentBuffers:
     """Reads files into `AgentBuffers` if they hold several agents, and else a `ReplayBuffer`.
 
     The capacity is just enough, unless a larger one is given. `seed`, `priorities` and `directory`
     are those of the buffer, and the rest those of `Files`.
     """
-    files = Part.all_of(path, ReadOptions(salvage, last_rows, split)).whole
+    files = Part.all_of(path, ReadOptions(salvage, last_rows, split, fields, image_size)).whole
     if not isinstance(files, Files):
         raise TypeError(f"expected a path or tt.Files, found {path!r}")
     needed = rows_needed(files.series)

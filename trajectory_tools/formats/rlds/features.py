@@ -52,7 +52,7 @@ class Features(NamedTuple):
             else:
                 message = f"{file}: the metadata {path_name(path)!r} is no array, and is left out"
                 warnings.warn(message, stacklevel=2)
-        steps = dict(_leaves(nested))
+        steps = dict(sorted(_leaves(nested), key=lambda pair: pair[0]))  # TFDS' order is random.
         return cls(file, steps, _specs(file, steps, options), episode)
 
     def large_fields(self) -> dict[Path, LargeField]:
