@@ -1,12 +1,13 @@
 """Every format that can be read or written."""
 
 from trajectory_tools.formats.format import Format
+from trajectory_tools.formats.lerobot import LeRobot
 from trajectory_tools.formats.minari import Minari
 from trajectory_tools.formats.rlds import Rlds
 from trajectory_tools.formats.tfrecord import TFRecord
 
 TFRECORD, RLDS, MINARI = TFRecord(), Rlds(), Minari()
-FORMATS: dict[str, Format] = {format.name: format for format in (TFRECORD, RLDS, MINARI)}
+FORMATS: dict[str, Format] = {format.name: format for format in (TFRECORD, RLDS, MINARI, LeRobot())}
 
 
 def format_of(folder: str) -> Format | None:
