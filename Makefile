@@ -24,6 +24,9 @@ lint: .venv/dev-ready
 
 bench: .venv/dev-ready .venvs/reference/ready
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.robots
+	$(BIN)/python -m benchmarks.many_rows
+	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.whole_job
 	$(BIN)/python -m benchmarks.wide
 	$(BIN)/python -m benchmarks.scaling

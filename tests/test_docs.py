@@ -49,7 +49,9 @@ def test_the_links_of_a_page_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tmp_path, monkeypatch):
+def test_a_notebook_runs(path, tmp_path, monkeypatch, request):
+    if "BRIDGE" in path.read_text():
+        monkeypatch.setenv("BRIDGE", str(request.getfixturevalue("real_data") / "rlds-octo-bridge"))
     monkeypatch.setenv("NOTEBOOK_SCALE", "0.02")
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.delenv("TF_USE_LEGACY_KERAS")

@@ -96,8 +96,8 @@ def _specs(file: str, steps: dict[Path, Any], options: ReadOptions) -> dict[Path
             specs[path] = spec
         elif is_observed and isinstance(feature, tfds.features.Image):
             raise ValueError(
-                f"{file}: field {name!r} has images of no fixed shape. Pass "
-                "image_size=(height, width) to tt.Files, or leave it out with fields=."
+                f"{file}: field {name!r} has images of no fixed shape. Pass image_size= to "
+                "resize them, or fields= to leave them out."
             )
         elif path[0] in _ALWAYS_DECODED or (is_observed and path_name(path[1:]) in asked):
             raise ValueError(
