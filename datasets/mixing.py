@@ -52,7 +52,7 @@ def mixed(feeds: list[Feed], weights: Sequence[float]) -> Feed:
     edges = np.cumsum(weights[:-1]) * 2.0**64
 
     def sources_at(seed: int, positions: Array) -> Array:
-        return edges.searchsorted(states_at(seed, positions).astype(np.float64), "right")
+        return np.digitize(states_at(seed, positions).astype(np.float64), edges)
 
     def drawn_before(at: Start) -> Array:
         """How many items each source has given. Only a stream needs to know."""

@@ -13,7 +13,7 @@ from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import JOINT, choose_agents
 from trajectory_tools.sources.files import Files
-from trajectory_tools.sources.source import Part, Source, is_path, refuse_options
+from trajectory_tools.sources.source import Part, Source, refuse_options
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.store import Store
 from trajectory_tools.views import feeds
@@ -182,9 +182,7 @@ class _Request:
     def of_one(
         self, source: Source | Part, options: ReadOptions, batch_size: int
     ) -> tf.data.Dataset:
-        if is_path(source) and options.fields is None and self.agents is None:
-            options = options._replace(fields=self.view.fields)  # Others need not be readable.
-        part = Part.of(source, options)
+        part = Part.of(source, options, self.view.fields if self.agents is None else None)
         return self.dataset(self.feeds(part), len(part.agents) > 1, batch_size)
 
     def dataset(

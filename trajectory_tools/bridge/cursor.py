@@ -11,6 +11,7 @@ import optree
 
 from trajectory_tools.bridge import callbacks
 from trajectory_tools.bridge.callbacks import Bookmark
+from trajectory_tools.schema import nests
 from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store.helper import meanwhile
 from trajectory_tools.store.store import Lease, locked
@@ -40,8 +41,8 @@ class Cursor:
         self._undrawn = at.position
         self._current: _Block | None = None
         self._upcoming: Callable[[], _Block | None] | None = None
-        empties: list[Any] = [feed.empty for feed in feeds]
-        self._has_text = any(leaf.dtype.hasobject for leaf in optree.tree_leaves(empties))
+        empties = nests.walk([feed.empty for feed in feeds])
+        self._has_text = any(leaf.dtype.hasobject for _, leaf in empties)
         self._fitting = 1 if self._has_text else most  # Batches that fit in a block's bytes.
         self._leftovers: collections.deque[tuple[list[Array], Bookmark]] = collections.deque()
 

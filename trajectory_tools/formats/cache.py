@@ -43,7 +43,7 @@ class Key(NamedTuple):
         """`facts` are whatever else the answer depends on, and that changes as files do."""
         stamps = {file: _stamp(file) for file in files}
         version = _digest(stamps, facts, source_digest())
-        return cls(_digest(question), version, sum(stamp[0] for stamp in stamps.values()))
+        return cls(_digest(question), version, sum(int(stamp[0]) for stamp in stamps.values()))
 
 
 def _digest(*values: object) -> str:

@@ -26,13 +26,17 @@ def decode(encoded: bytes, target: Array, size: tuple[int | None, ...]) -> None:
     if encoded.startswith(_JPEG_START) and target.dtype == np.uint8 and channels in _COLOURS:
         found = simplejpeg.decode_jpeg_header(encoded)[:2]
         _check_size(found, size)
-        colours = _COLOURS[channels]
-        if found == (height, width):
-            simplejpeg.decode_jpeg(encoded, colours, fastdct=True, buffer=target)
-            return
+        is_exact = found in [(height * factor, width * factor) for factor in (1, 2, 4, 8)]
         image = simplejpeg.decode_jpeg(
-            encoded, colours, fastdct=True, min_height=height, min_width=width
+            encoded,
+            _COLOURS[channels],
+            fastdct=True,
+            min_height=height,
+            min_width=width,
+            buffer=target if is_exact else None,
         )
+        if is_exact and image.shape == target.shape:
+            return
     else:
         image = _decoded_by_tensorflow(encoded, channels, target.dtype)
         _check_size(image.shape[:2], size)

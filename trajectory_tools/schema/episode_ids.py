@@ -38,4 +38,6 @@ def with_origin(ids: Array, origin: int | Array) -> Array:
 
 def moved(ids: Ids, key: int) -> Ids:
     """Ids with another origin and other numbers, which a `digest` decides. Neighbours stay so."""
-    return (ids & ~NUMBER_MASK ^ key << NUMBER_BITS) | (ids + key) & NUMBER_MASK
+    origins: Ids = (ids >> NUMBER_BITS) ^ key
+    numbers: Ids = (ids + key) & NUMBER_MASK
+    return origins << NUMBER_BITS | numbers

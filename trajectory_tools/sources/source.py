@@ -1,8 +1,8 @@
 """Buffers and files as one kind of thing."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeGuard
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.buffers.saveable import Saveable
@@ -30,8 +30,11 @@ class Part:
     episodes: EpisodeFilter = ALL_EPISODES
 
     @classmethod
-    def of(cls, source: "Source | Part", options: ReadOptions = _NO_OPTIONS) -> "Part":
-        if is_path(source):
+    def of(cls, source: "Source | Part", options: ReadOptions = _NO_OPTIONS, needed: Sequence[str] | None = None) -> "Part":
+        """Of a path, only the observation fields that are `needed` have to be readable."""
+        if not isinstance(source, Part | Files | Saveable | Mapping):
+            if options.fields is None:
+                options = options._replace(fields=needed)
             return cls(Files(source, **options._asdict()))
         refuse_options(options)
         if isinstance(source, Part):
@@ -62,10 +65,6 @@ class Part:
 
     def agents_series(self) -> dict[Hashable, Series]:
         return {agent: series for agent, series in self.series().items() if agent is not JOINT}
-
-
-def is_path(source: Source | Part) -> TypeGuard[Location]:
-    return not isinstance(source, Part | Files | Saveable | Mapping)
 
 
 def _stores_of(source: Saveable | Mapping[Any, ReplayBuffer]) -> dict[Hashable, Store]:

@@ -151,7 +151,8 @@ class JointReader(Reader):
             if random is not None and has_own_states:
                 random[places] = states
             is_complete, _ = self._rows(ids[places])
-            places, any_was_complete = places[~is_complete], any_was_complete or is_complete.any()
+            any_was_complete |= bool(is_complete.any())
+            places = places[~is_complete]
 
     def count(self) -> int:
         return len(self.ids())

@@ -40,7 +40,7 @@ class LargeField:
 
     def decode(self, stored: list[bytes], targets: Targets) -> None:
         spec = self.spec
-        is_raw = self.encoding == "bytes" or (self.encoding, spec.dtype) == ("floats", np.float32)
+        is_raw = self.encoding == "bytes" or (self.encoding == "floats" and spec.dtype == "float32")
         if is_raw and targets.spec.shape == spec.shape and {*map(len, stored)} == {spec.nbytes}:
             targets.fill(b"".join(stored))
             return

@@ -113,7 +113,8 @@ class Survey:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Survey":
         fields = fields | {name: set(fields[name]) for name in ("step_types", "next_step_types")}
-        return cls(**fields | {"evidence": Evidence(**fields["evidence"])})
+        fields["evidence"] = Evidence(**fields["evidence"])
+        return cls(**fields)
 
     @property
     def is_enough(self) -> bool:
