@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trajectory_tools.buffers.replay_buffer import ReplayBuffer
     from trajectory_tools.formats.tfrecord.writer import TFRecordWriter
     from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Trajectory, Transition
+    from trajectory_tools.sources.arrays import from_arrays
     from trajectory_tools.sources.constructors import from_transitions
     from trajectory_tools.sources.exporting import export
     from trajectory_tools.sources.files import Files
@@ -37,6 +38,7 @@ else:
             "collectors": ["collectors"],
             "datasets": ["datasets"],
             "schema.trajectories": ["PolicyStep", "TimeStep", "Trajectory", "Transition"],
+            "sources.arrays": ["from_arrays"],
             "sources.constructors": ["from_transitions"],
             "sources.exporting": ["export"],
             "sources.files": ["Files"],
@@ -77,6 +79,7 @@ __all__ = [
     "check",
     "episode_table",
     "export",
+    "from_arrays",
     "from_transitions",
     "load",
     "plots",
