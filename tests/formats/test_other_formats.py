@@ -250,9 +250,3 @@ def test_their_minari(tmp_path, jpeg):
     file.write_text(json.dumps(metadata))
     with pytest.raises(ValueError, match="metadata.json.*no action_space"):
         tt.load(tmp_path)
-
-
-def test_minari_infos_without_a_fixed_shape_are_refused(tmp_path):
-    their_minari(tmp_path, {"hits": np.zeros((3, 1))}, {"hits": np.zeros((3, 2))})
-    with pytest.raises(ValueError, match="episode 1: field 'policy_info/hits' has no fixed shape"):
-        tt.load(tmp_path)

@@ -31,6 +31,8 @@ def to_replace(run: Run, format: Format, has_parts: bool, if_exists: IfExists) -
     found = Search().below(folder) if is_same_kind else _everything_in(folder)
     old_files = {paths.join(folder, name) for name in (old.files if old else ())}
     for other in found:
+        if not other.is_certain:  # Such as a model's weights that are being saved.
+            continue
         is_stranger = run.is_stranger(other.path.removeprefix(f"{folder}/"))
         if is_same_kind and is_stranger:
             continue
@@ -92,10 +94,10 @@ def _may_list(folder: str) -> bool:
 class _WritersSearch(Search):
     """Passes over the folders that no reader could search, and counts a run that has just begun."""
 
-    def below(self, folder: str) -> Iterator[Found]:
+    def _below(self, folder: str) -> Iterator[Found]:
         if not _may_list(folder):
             return
         if self.run(folder).manifests:
             yield Found(folder, registry.TFRECORD)
         else:
-            yield from super().below(folder)
+            yield from super()._below(folder)

@@ -1,20 +1,25 @@
 """Finds the experience below a folder. Readers read it, and writers take care not to hide it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import natsort
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import registry
+from trajectory_tools.formats import hdf5, minari, registry, unknown
 from trajectory_tools.formats.format import Format
 from trajectory_tools.formats.tfrecord import runs, sidecar
 from trajectory_tools.formats.tfrecord.runs import Run
 
+_DEEPEST_PART = 4  # How far below its dataset's folder a file may lie.
+_UNREAD_SUFFIXES = (".npz", ".npy", ".pkl", ".pickle", ".parquet", ".csv", ".mp4")
+
 
 class Found(NamedTuple):
-    path: str  # Of one shard for TFRecord, and of a dataset's folder for other formats.
+    path: str  # Of one file for TFRecord and HDF5, and of a dataset's folder for other formats.
     format: Format
+    is_certain: bool = True  # An HDF5 file that cannot be opened may be anything.
 
 
 class Search:
@@ -23,6 +28,7 @@ class Search:
     def __init__(self) -> None:
         self._runs: dict[str, Run] = {}
         self._visited: set[str] = set()
+        self._passed_over: str | None = None
 
     def run(self, folder: str) -> Run:
         if folder not in self._runs:
@@ -45,14 +51,46 @@ class Search:
         return None if above is None else (above, f"{paths.name(folder)}/{name}")
 
     def file(self, path: str) -> Found:
-        """A file that the user has named."""
+        """A file that the user has named. Opening a shard finds out if it is none."""
+        if filesystem.exists(sidecar.path_of(path)):
+            return Found(path, registry.TFRECORD)
+        folder = paths.parent(path)
+        if paths.name(path) in (minari.HDF5_FILE, "metadata.json"):
+            if minari.data_folder(folder) == folder and registry.MINARI.is_dataset(folder):
+                return Found(minari.dataset_folder(folder), registry.MINARI)
+        if hdf5.has_signature(path):
+            return Found(path, registry.HDF5)
+        if whole := _dataset_with(path):
+            raise ValueError(
+                f"{path} is one file of a dataset in the {whole.format.name} format. Name its "
+                f"folder, {whole.path}."
+            )
+        if path.lower().endswith(hdf5.SUFFIXES) and not unknown.is_pointer(path):
+            return Found(path, registry.HDF5)
         return Found(path, registry.TFRECORD)
+
+    def hint(self) -> str:
+        """For a search that found nothing: a sentence about data that it passed over, if any."""
+        if self._passed_over is None:
+            return ""
+        if self._passed_over.lower().endswith(hdf5.SUFFIXES):
+            return f"{self._passed_over} is an HDF5 file of another layout. {unknown.USE_ARRAYS}"
+        return unknown.about(self._passed_over)
 
     def is_leftover(self, shard: str) -> bool:
         place = self.place(shard)
         return place is not None and place[0].is_leftover(place[1])
 
     def below(self, folder: str) -> Iterator[Found]:
+        """Beside other experience, an HDF5 file that cannot be opened is taken for a model's."""
+        found = list(self._below(folder))
+        if not found and unknown.is_zarr(folder):
+            raise ValueError(unknown.about(folder))
+        if any(one.format != registry.HDF5 for one in found):
+            found = [one for one in found if one.is_certain]
+        yield from found
+
+    def _below(self, folder: str) -> Iterator[Found]:
         """A dataset is the end of the search: what else its folder holds is not part of it."""
         if paths.canonical(folder) in self._visited:  # By way of a link.
             return
@@ -62,11 +100,12 @@ class Search:
         if run.entries:
             yield from self._shards(run, "")
         elif run.commit is not None:
-            yield from self.below(paths.join(folder, run.commit.stage))
+            yield from self._below(paths.join(folder, run.commit.stage))
         elif above and above.commit and any(n.startswith(prefix) for n in above.commit.placed):
-            yield from self.below(paths.join(above.folder, above.commit.stage, paths.name(folder)))
+            staged = paths.join(above.folder, above.commit.stage, paths.name(folder))
+            yield from self._below(staged)
         elif format := registry.format_of(folder):
-            yield Found(folder, format)
+            yield Found(minari.dataset_folder(folder), format)
         elif above and paths.name(folder) in above.agent_folders:
             yield from self._shards(above, prefix)  # One agent's folder.
         else:
@@ -107,10 +146,28 @@ class Search:
             path = paths.join(folder, name)
             if name.startswith("."):
                 continue
+            if name.endswith((".zarr", *_UNREAD_SUFFIXES)):
+                self._passed_over = self._passed_over or path
             if filesystem.is_folder(path):
-                yield from self.below(path)
+                yield from self._below(path)
             elif name.endswith(sidecar.SUFFIX):
                 continue
             elif ".tfrecord" in name or name + sidecar.SUFFIX in listing:
                 if not self.is_leftover(path):
                     yield Found(path, registry.TFRECORD)
+            elif name.lower().endswith(hdf5.SUFFIXES):
+                holds_experience = registry.HDF5.holds_experience(path)
+                if holds_experience is False:
+                    self._passed_over = self._passed_over or path
+                else:
+                    yield Found(path, registry.HDF5, is_certain=bool(holds_experience))
+
+
+def _dataset_with(file: str) -> Found | None:
+    folder = file
+    for _ in range(_DEEPEST_PART):
+        folder = paths.parent(folder)
+        with contextlib.suppress(OSError, ValueError):
+            if (format := registry.format_of(folder)) and file in format.files_of(folder):
+                return Found(minari.dataset_folder(folder), format)
+    return None

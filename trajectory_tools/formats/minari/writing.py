@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,11 +15,12 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
+from trajectory_tools.disk import paths
 from trajectory_tools.formats import episode_export, episodic
 from trajectory_tools.formats.episode_export import Export
 from trajectory_tools.formats.episodic import Episode
 from trajectory_tools.formats.format import OURS, Format, WriteRequest
-from trajectory_tools.formats.minari import attributes
+from trajectory_tools.formats.minari import attributes, namespaces
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.nests import Path, path_name
 from trajectory_tools.schema.rows import ACTS, label
@@ -187,10 +187,17 @@ def _text_space(export: Export) -> Any:
 
 
 def write(request: WriteRequest, format: Format) -> None:
-    episode_export.write(request, format, _write)
+    def write_one(export: Export) -> None:
+        is_part = request.agent_count > 1
+        _write(export, paths.join(request.folder, export.name) if is_part else request.folder)
+
+    episode_export.write(request, format, write_one)
+    if request.agent_count == 1:
+        namespaces.register(request.folder)
 
 
-def _write(export: Export) -> None:
+def _write(export: Export, folder: str) -> None:
+    """`folder` is where it will be, once it is whole."""
     spec, text = export.layout.spec, _text_space(export)
     if not isinstance(spec.reward, Spec):
         raise export.refuse(("reward",), f"Minari holds one array of rewards. {_UNSUITED}")
@@ -209,8 +216,7 @@ def _write(export: Export) -> None:
     storage.update_episodes(_buffers(export, by_episode))
     if any(by_episode):
         storage.update_episode_metadata(by_episode)
-    name = re.sub(r"[^-\w]", "_", export.name)
-    name = name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+    name = namespaces.dataset_id(folder)
     notes = {"dataset_id": name, "minari_version": minari.__version__, OURS: export.notes()}
     storage.update_metadata(notes)
 

@@ -4,8 +4,10 @@ Its first record is the spec as TF-Agents can read it, and all that TF-Agents lo
 second record with the true spec, which may have booleans, strings and wide unsigned integers.
 """
 
+import contextlib
 import functools
-import zipfile
+import gzip
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,8 @@ from google.protobuf.message import DecodeError
 
 from trajectory_tools.bridge.internals import StructuredValue, encode_specs
 from trajectory_tools.bridge.tensors import tensor_specs
-from trajectory_tools.disk import filesystem
+from trajectory_tools.disk import filesystem, paths
+from trajectory_tools.formats import unknown
 from trajectory_tools.formats.tfrecord import manifest, records
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.specs import Layout, Spec, as_spec
@@ -68,13 +71,31 @@ def checksum(layout: Layout) -> int:
     return manifest.checksum(layout.describe())
 
 
-def read(shard: str) -> Sidecar:
+def path_of(shard: str) -> str:
     path = shard + SUFFIX
     if not filesystem.exists(path) and shard.endswith(".gz"):
-        path = shard.removesuffix(".gz") + SUFFIX
+        return shard.removesuffix(".gz") + SUFFIX
+    return path
+
+
+def _is_tfrecord(path: str) -> bool:
+    """Whether it starts with a length and its checksum. An empty one has only its name."""
+    start, is_gzip = b"", records.is_gzip(path)
+    with (
+        filesystem.opened(path, "rb") as file,
+        contextlib.suppress(EOFError, zlib.error, gzip.BadGzipFile),
+    ):
+        start = (gzip.GzipFile(fileobj=file) if is_gzip else file).read(12)
+    if not start:
+        return ".tfrecord" in paths.name(path)
+    return start == records.frame([start[:8]])[-12:]  # A payload is followed by its checksum too.
+
+
+def read(shard: str) -> Sidecar:
+    path = path_of(shard)
     if not filesystem.exists(path):
-        if zipfile.is_zipfile(shard):
-            raise ValueError(f"{shard} is a zip file. If save() wrote it, open it with restore().")
+        if not _is_tfrecord(shard):
+            raise unknown.error(shard)
         raise FileNotFoundError(
             f"{shard}: its sidecar {path} is missing. That file holds the shapes and dtypes; copy "
             "it from beside any shard of the same run."

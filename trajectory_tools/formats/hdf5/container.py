@@ -1,0 +1,73 @@
+"""Large values that stay in their HDF5 array until they are drawn."""
+
+import numpy as np
+
+from trajectory_tools.formats import images
+from trajectory_tools.formats.hdf5 import arrays
+from trajectory_tools.formats.hdf5.arrays import Source, Stored
+from trajectory_tools.schema.specs import Array, Spec
+from trajectory_tools.store.encoded import Container
+from trajectory_tools.store.targets import Targets
+
+_MOST_BYTES = 32 << 20  # Of one read.
+_LEAST_BYTES = 128 << 10  # A call of h5py costs as much as reading this.
+
+
+class ArrayContainer(Container):
+    """One array. A value's offset is its index along the first axis."""
+
+    def __init__(self, source: Source, stored: Stored) -> None:
+        self.path, self._source, self._stored = source.path, source, stored
+
+    def pieces(self, values: Array, spec: Spec) -> list[slice]:
+        if self._stored.start is None:  # h5py lets in one thread at a time.
+            return [slice(None)]
+        return super().pieces(values, spec)
+
+    def decode(self, values: Array, targets: Targets) -> None:
+        try:
+            if self._stored.start is None:
+                self._decode_chunks(values["offset"], targets.arrays())
+            else:
+                self._copy(self._stored.start, values["offset"], targets.arrays())
+        except ValueError as error:
+            raise damaged(self.path, error) from None
+
+    def _copy(self, start: int, offsets: Array, targets: list[Array]) -> None:
+        """Plain bytes need no library, and so all cores can read them at once."""
+        spec = self._stored.spec
+        is_direct = (targets[0].shape, targets[0].dtype) == (spec.shape, spec.dtype)
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                for offset, target in zip(offsets.tolist(), targets):
+                    value = target if is_direct else np.empty(spec.shape, spec.dtype)
+                    file.seek(start + offset * value.nbytes)
+                    if file.readinto(value.data) != value.nbytes:
+                        raise ValueError(f"{self._stored.name} is cut short")
+                    if not is_direct:
+                        _put(value, target)
+        finally:
+            self._source.check()
+
+    def _decode_chunks(self, offsets: Array, targets: list[Array]) -> None:
+        """Entries that share chunks are read together, so that each is decompressed once."""
+        size, chunk = max(self._stored.spec.nbytes, 1), self._stored.chunk_entries
+        band = min(chunk * max(_LEAST_BYTES // (chunk * size), 1), max(_MOST_BYTES // size, 1))
+        edges = [*np.flatnonzero(np.diff(offsets // band, prepend=-1)).tolist(), len(offsets)]
+        with self._source.opened() as file:
+            for start, stop in zip(edges, edges[1:]):
+                wanted = offsets[start:stop].tolist()
+                found = arrays.read(file, self._stored, slice(wanted[0], wanted[-1] + 1))
+                for offset, target in zip(wanted, targets[start:stop]):
+                    _put(found[offset - wanted[0]], target)
+
+
+def _put(value: Array, target: Array) -> None:
+    if value.shape == target.shape:
+        target[...] = value
+    else:
+        images.put(value, target)
+
+
+def damaged(path: str, error: Exception) -> ValueError:
+    return ValueError(f"{path}: {error}. Copy the file again, or read the rest with salvage=True.")

@@ -1,0 +1,78 @@
+"""Minari's episodes, an array at a time. Its own classes read all of an episode or none of it."""
+
+import abc
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trajectory_tools.formats.hdf5 import arrays
+from trajectory_tools.formats.hdf5.arrays import Source, Stored
+from trajectory_tools.schema.nests import Path
+from trajectory_tools.schema.specs import Array
+
+
+class StoredEpisode(abc.ABC):
+    arrays: dict[Path, Stored]  # By their places.
+
+    @abc.abstractmethod
+    def read(self, place: Path) -> Array: ...
+
+    @abc.abstractmethod
+    def attributes(self) -> dict[str, Any]: ...
+
+
+class Storage(abc.ABC):
+    path: str
+    check: Callable[[], None]  # That it has not changed.
+
+    @abc.abstractmethod
+    def place(self, path: Path) -> Path:
+        """Where a leaf of a space is stored."""
+
+    @abc.abstractmethod
+    def numbers(self) -> list[int]:
+        """Of the episodes that are there."""
+
+    @abc.abstractmethod
+    def opened(self) -> contextlib.AbstractContextManager[Callable[[int], StoredEpisode]]: ...
+
+
+class Hdf5Storage(Storage):
+    def __init__(self, path: str) -> None:
+        self._source = Source(path)
+        self.path, self.check = path, self._source.check
+
+    def place(self, path: Path) -> Path:
+        keys = [f"_index_{key}" if isinstance(key, int) else key for key in path]
+        return tuple("/".join(keys).split("/"))
+
+    def numbers(self) -> list[int]:
+        try:
+            with self._source.opened() as file:
+                names = arrays.names_in(file.id)
+        except arrays.ERRORS as error:
+            raise ValueError(f"{self.path} is damaged: {error}") from None
+        matches = (re.fullmatch(r"episode_(0|[1-9]\d*)", name) for name in names)
+        return sorted(int(match[1]) for match in matches if match)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Callable[[int], StoredEpisode]]:
+        with self._source.opened() as file:
+            yield lambda number: _Hdf5Episode(self._source, file, f"episode_{number}")
+
+
+class _Hdf5Episode(StoredEpisode):
+    def __init__(self, source: Source, file: Any, name: str) -> None:
+        self._file, self._name = file, name
+        self.arrays = source.arrays(file, name)
+
+    def read(self, place: Path) -> Array:
+        return arrays.read(self._file, self.arrays[place])
+
+    def attributes(self) -> dict[str, Any]:
+        found = dict(arrays.group_at(self._file, self._name).attrs)
+        if "seed" in found:
+            with contextlib.suppress(TypeError, ValueError):
+                found["seed"] = int(found["seed"])
+        return found
