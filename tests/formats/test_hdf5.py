@@ -8,6 +8,7 @@ import pytest
 import trajectory_tools as tt
 from tests import twin
 from tests.twin import all_rows, assert_same, every_item, lines_of, whole
+from trajectory_tools import datasets
 from trajectory_tools.formats import images
 from trajectory_tools.schema.nests import path_name, walk
 
@@ -175,6 +176,25 @@ def test_demos_are_in_natural_order_and_masks_are_splits(tmp_path):
         tt.load(path, split="test")
     with pytest.warns(UserWarning), pytest.raises(ValueError, match="'gone' of .* no episode"):
         tt.load(path, split="gone")
+
+
+@pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"chunks": True}])
+def test_frames_are_drawn_from_files_that_do_not_fit_in_memory(tmp_path, storage):
+    for name, first in (("a.h5", 0), ("b.h5", 60)):
+        demos(tmp_path / name, *range(first, first + 60), **storage)
+    dataset = datasets.sample(tmp_path, tt.Transitions(), 32, seed=0, memory_budget=400_000)
+    for (step, action, after), _ in dataset.take(8).as_numpy_iterator():
+        assert_same(action.action, step.observation["at"] + 0.5)
+        assert_same(step.observation["image"], frames(step.observation["at"]))
+        assert_same(after.observation["image"], frames(step.observation["at"] + 1))
+
+
+def test_dones_set_discounts_and_end_nothing(tmp_path):
+    own = demo(0, steps=5) | {"dones": [0, 1, 0, 1, 1], "rewards": [1, 2, 4, 8, 16]}
+    path = write(tmp_path / "a.h5", {"data": {"demo_0": own}})
+    assert lines_of(path) == [(5, 31, "terminated")]
+    after = whole(path, tt.Transitions(2, gamma=1.0))[0].next_time_step
+    assert (after.reward.tolist(), after.discount.tolist()) == ([3, 2, 12, 8, 16], [0] * 5)
 
 
 def test_libero_files_join_although_their_states_differ(tmp_path):

@@ -31,17 +31,14 @@ def survey(source: Source, file: Any, options: ReadOptions) -> Survey:
     count = tables.count_of(actions)
     if not count or not observations:
         raise ValueError("it has no steps")
-    for name in ("rewards", "terminals", "timeouts"):
-        if any(tables.below(found, name)):
-            raise ValueError(f"{name}: expected one array, found a group")
     kept = options.keeps(map(path_name, observations))
     observations = {path: one for path, one in observations.items() if path_name(path) in kept}
-    fields = tables.fields_of(observations, actions, found.get(("rewards",)), count)
+    fields = tables.fields_of(observations, actions, tables.single(found, "rewards"), count)
     following = tables.below(found, "next_observations")
     following = tables.following_of(observations, following, count, options)
 
-    terminals = tables.flags_of(file, found.get(("terminals",)), count)
-    is_last = terminals | tables.flags_of(file, found.get(("timeouts",)), count)
+    terminals = tables.flags_of(file, tables.single(found, "terminals"), count)
+    is_last = terminals | tables.flags_of(file, tables.single(found, "timeouts"), count)
     breaks = tables.jumps(file, fields, following, count) & ~is_last
     ends = entries.ends_of(is_last | breaks)
     if not following and ("timeouts",) not in found:
@@ -53,11 +50,12 @@ def survey(source: Source, file: Any, options: ReadOptions) -> Survey:
         )
 
     infos, metadata = {}, {}
+    other_names = {path[0] for path in found} - _NOT_INFOS
     for path, stored in found.items():
         if path[0] == "metadata":
             if not stored.shape and not stored.fault:
                 metadata[path_name(path[1:] or path)] = arrays.read(file, stored)
-        elif path[0] == "infos" and len(path) > 1 and (path[1],) not in found:
+        elif path[0] == "infos" and len(path) > 1 and path[1] not in other_names:
             infos["policy_info", *path[1:]] = stored
         elif path[0] not in _NOT_INFOS:
             infos["policy_info", *path] = stored

@@ -133,9 +133,9 @@ def _table(
     observations = {path: one for path, one in observations.items() if path_name(path) in kept}
     if not observations:
         raise ValueError(f"it lacks obs/{min(kept, default='')}")
-    fields = tables.fields_of(observations, actions, demo.get(("rewards",)), count)
+    fields = tables.fields_of(observations, actions, tables.single(demo, "rewards"), count)
     following = tables.following_of(observations, tables.below(demo, "next_obs"), count, options)
-    terminals = tables.flags_of(file, demo.get(("dones",)), count)
+    terminals = tables.flags_of(file, tables.single(demo, "dones"), count)
 
     # The layout says that a demo is one episode, so checking that is not worth reading its images.
     small = {path: one for path, one in following.items() if not encoded.is_large(one.spec)}

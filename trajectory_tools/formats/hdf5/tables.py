@@ -62,6 +62,12 @@ def below(found: Arrays, key: str) -> dict[Path, Stored]:
     return {path[1:]: stored for path, stored in found.items() if path[:1] == (key,)}
 
 
+def single(found: Arrays, key: str) -> Stored | None:
+    if any(below(found, key)):
+        raise ValueError(f"{key}: expected one array, found a group")
+    return found.get((key,))
+
+
 def count_of(actions: Arrays) -> int:
     if not actions:
         raise ValueError("it has no actions")

@@ -201,7 +201,8 @@ def _layout(dataset: Dataset, outlines: Outlines) -> Layout:
     step_type = Spec((), np.dtype(np.int32))
     rows: dict[str, Any] = {name: parts.get(stored, ()) for name, stored in _STORED_AS.items()}
     rows |= {"step_type": step_type, "next_step_type": step_type}
-    return Layout(Trajectory(**rows | {"discount": Spec((), np.dtype(np.float32))}))
+    rows["discount"] = Spec((), np.dtype(np.float32))
+    return Layout(Trajectory(**rows))
 
 
 def _episode(dataset: Dataset, layout: Layout, episode: StoredEpisode) -> Episode:
