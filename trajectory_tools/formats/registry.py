@@ -2,12 +2,15 @@
 
 from trajectory_tools.formats.format import Format
 from trajectory_tools.formats.hdf5 import Hdf5
+from trajectory_tools.formats.lerobot import LeRobot
 from trajectory_tools.formats.minari import Minari
 from trajectory_tools.formats.rlds import Rlds
 from trajectory_tools.formats.tfrecord import TFRecord
 
 TFRECORD, RLDS, MINARI, HDF5 = TFRecord(), Rlds(), Minari(), Hdf5()
-FORMATS: dict[str, Format] = {format.name: format for format in (TFRECORD, RLDS, MINARI, HDF5)}
+FORMATS: dict[str, Format] = {
+    format.name: format for format in (TFRECORD, RLDS, MINARI, HDF5, LeRobot())
+}
 
 
 def format_of(folder: str) -> Format | None:

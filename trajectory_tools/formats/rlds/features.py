@@ -52,7 +52,7 @@ class Features(NamedTuple):
             else:
                 message = f"{file}: the metadata {path_name(path)!r} is no array, and is left out"
                 warnings.warn(message, stacklevel=2)
-        steps = dict(_leaves(nested))
+        steps = dict(sorted(_leaves(nested), key=lambda pair: pair[0]))  # TFDS' order is random.
         return cls(file, steps, _specs(file, steps, options), episode)
 
     def large_fields(self) -> dict[Path, LargeField]:
@@ -96,8 +96,8 @@ def _specs(file: str, steps: dict[Path, Any], options: ReadOptions) -> dict[Path
             specs[path] = spec
         elif is_observed and isinstance(feature, tfds.features.Image):
             raise ValueError(
-                f"{file}: field {name!r} has images of no fixed shape. Pass "
-                "image_size=(height, width) to tt.Files, or leave it out with fields=."
+                f"{file}: field {name!r} has images of no fixed shape. Pass image_size= to "
+                "resize them, or fields= to leave them out."
             )
         elif path[0] in _ALWAYS_DECODED or (is_observed and path_name(path[1:]) in asked):
             raise ValueError(
