@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,7 @@ def read(folder: str, options: ReadOptions) -> tuple[Hashable, Series]:
 
 
 def _select(
-    dataset: Dataset, exported: Layout | None, fields: tuple[str, ...] | None
+    dataset: Dataset, exported: Layout | None, fields: Sequence[str] | None
 ) -> Layout | None:
     """Narrows the dataset to these fields, and returns the layout of an export, narrowed too."""
     if fields is None:
