@@ -6,6 +6,7 @@ from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.formats.series import Series
 from trajectory_tools.sources import loading
 from trajectory_tools.sources.file_series import FileSeries
+from trajectory_tools.store import encoded
 from trajectory_tools.store.store import Store
 
 ROW_OVERHEAD = 64  # The row index, and the ids of the items waiting.
@@ -23,14 +24,20 @@ def stores(found: Mapping[Hashable, FileSeries], budget: float) -> dict[Hashable
     """
     fits = sum(map(bytes_in_memory, found.values())) <= budget
     is_quick = sum(map(_slow_bytes, found.values())) <= _MOST_DECODED_AT_FIRST
-    can_seek = not (fits and is_quick) and all(series.can_seek() for series in found.values())
-    if can_seek:
+    if not (fits and is_quick) and all(map(_can_be_indexed, found.values())):
         return {agent: _indexed(agent, series) for agent, series in found.items()}
     if not fits:
         return None
     buffers = AgentBuffers(loading.rows_needed(found), seed=None)
     loading.fill(buffers, found)
     return buffers.stores()
+
+
+def _can_be_indexed(series: Series) -> bool:
+    """Frames that have no place in their files would all be copied to the cache, decoded."""
+    layout = series.layout
+    copied = [field for field in layout.under("observation") if field not in series.containers]
+    return series.can_seek() and not any(encoded.is_large(layout.specs[i]) for i in copied)
 
 
 def _slow_bytes(series: Series) -> int:

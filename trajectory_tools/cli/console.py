@@ -79,7 +79,11 @@ def _message(error: Exception) -> str:
     if text.startswith("in user code:"):  # AutoGraph lists its frames first.
         text = re.split(r"\n\n    (?=\w+: )", text, maxsplit=1)[-1]
     text = re.sub(r"\b(salvage|overwrite)=True", r"--\1", text)
-    text = re.sub(r"\b(split|last_rows|fields|image_size)= ?", lambda found: f"--{found[1].replace('_', '-')} ", text)
+    text = re.sub(
+        r"\b(split|last_rows|fields|image_size)= ?",
+        lambda found: f"--{found[1].replace('_', '-')} ",
+        text,
+    )
     return text if text and isinstance(error, _PLAIN) else f"{type(error).__name__}: {text}"
 
 

@@ -59,6 +59,7 @@ class Format(abc.ABC):
     would replace without it."""
 
     name: str
+    is_read_only = True
 
     @abc.abstractmethod
     def is_dataset(self, folder: str) -> bool:

@@ -43,6 +43,11 @@ def to_replace(run: Run, format: Format, has_parts: bool, if_exists: IfExists) -
             )
     if old is None:
         return []
+    if old.format.is_read_only:
+        raise FileExistsError(
+            f"{folder} holds a {old.format.name} dataset, which could not be written again. Choose "
+            "a new folder."
+        )
     if if_exists != "replace":
         appending = ", or append with a TFRecordWriter" if is_same_kind and run.entries else ""
         raise FileExistsError(

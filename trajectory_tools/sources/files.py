@@ -92,7 +92,8 @@ class Files:
         if not self.agents:
             raise FileNotFoundError(
                 f"{', '.join(self._patterns[:3])} holds no experience: no RLDS, Minari, HDF5 or "
-                "LeRobot dataset, and no TFRecord rows that their writer has committed"
+                "LeRobot dataset, and no TFRecord rows that their writer has committed. "
+                f"{search.hint()}".rstrip()
             )
         has_images = any(selection.image_fields(self.series[agent]) for agent in self.agents)
         if self.options.image_size and not has_images:

@@ -30,7 +30,12 @@ class Part:
     episodes: EpisodeFilter = ALL_EPISODES
 
     @classmethod
-    def of(cls, source: "Source | Part", options: ReadOptions = _NO_OPTIONS, needed: Sequence[str] | None = None) -> "Part":
+    def of(
+        cls,
+        source: "Source | Part",
+        options: ReadOptions = _NO_OPTIONS,
+        needed: Sequence[str] | None = None,
+    ) -> "Part":
         """Of a path, only the observation fields that are `needed` have to be readable."""
         if not isinstance(source, Part | Files | Saveable | Mapping):
             if options.fields is None:

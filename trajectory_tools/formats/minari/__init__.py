@@ -12,6 +12,7 @@ _FILES = re.compile(r"metadata\.json|main_data\.hdf5|\d+/(metadata\.json|.*\.(ar
 
 class Minari(FolderFormat):
     name = "minari"
+    is_read_only = False
     notes_file = "data/metadata.json"
 
     def is_dataset(self, folder: str) -> bool:

@@ -29,6 +29,7 @@ class DatasetInfo(NamedTuple):
 
 class Rlds(FolderFormat):
     name = "rlds"
+    is_read_only = False
 
     def is_dataset(self, folder: str) -> bool:
         """Other programs have a `features.json` too, so the data must be beside it."""

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 class TFRecord(Format):
     name = "tfrecord"
+    is_read_only = False
 
     def is_dataset(self, folder: str) -> bool:
         """A search finds its shards one by one, as any set of them can be read."""
