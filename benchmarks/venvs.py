@@ -10,7 +10,7 @@ OUTPUT = ROOT / "build" / "benchmarks"
 
 REQUIREMENTS = {
     "flashbax": ["flashbax==0.1.3", "jax==0.10.2"],
-    "torchrl": ["torch==2.13.0", "torchrl==0.15.0"],
+    "torchrl": ["torch==2.13.0", "torchrl==0.15.0", "zstandard==0.26.0"],
 }
 
 

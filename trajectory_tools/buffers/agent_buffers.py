@@ -35,9 +35,12 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         *,
         priorities: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,
+        compress: bool = False,
     ) -> None:
-        self.seed, self.priorities = seed, priorities
-        self._joint = ReplayBuffer(None, capacity, seed, priorities=priorities, directory=directory)
+        self.seed, self.priorities, self.compress = seed, priorities, compress
+        self._joint = ReplayBuffer(
+            None, capacity, seed, priorities=priorities, directory=directory, compress=compress
+        )
         self.capacity, self.directory = self._joint.capacity, self._joint.store.directory
         self._buffers: dict[Hashable, ReplayBuffer] = {}
         self._declared = False
@@ -58,6 +61,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
                 seed,
                 priorities=self.priorities,
                 directory=self.directory,
+                compress=self.compress,
                 agent=agent,
             )
             # The agents' nth episodes share an id, if they are added by hand.

@@ -34,6 +34,7 @@ class ReplayBuffer(Saveable):
         seed: For `sample`, and for datasets that have no seed of their own.
         priorities: A `Prioritized`, for proportional prioritised replay.
         directory: Keeps the rows in a memory-mapped scratch file there, not in RAM.
+        compress: Keeps fields of 1 KiB or more, such as frames, losslessly compressed.
         agent: A name for error messages and exports.
     """
 
@@ -45,11 +46,13 @@ class ReplayBuffer(Saveable):
         *,
         priorities: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,
+        compress: bool = False,
         agent: Hashable = None,
     ) -> None:
         if isinstance(data_spec, int | float):
             raise TypeError(f"the first argument is the spec; did you mean capacity={data_spec}?")
-        self.store = Store(whole_number("capacity", capacity), seed, priorities, directory, agent)
+        rows = whole_number("capacity", capacity)
+        self.store = Store(rows, seed, priorities, directory, agent, compress)
         if data_spec is not None:
             self.store.declare(Layout(data_spec))
 

@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from trajectory_tools.bridge import internals
 from trajectory_tools.buffers import saving
+from trajectory_tools.buffers.saved_rows import CHUNK_BYTES
 from trajectory_tools.buffers.saving import Saved
 from trajectory_tools.disk import commit, filesystem, paths
 from trajectory_tools.schema import display
@@ -72,7 +73,7 @@ class Saveable(internals.Checkpointed):
                 continue
             lines.append([agent, f"{len(store):,}", f"{store.capacity:,}"])
             if store.ring is not None:
-                lines[-1].append(display.size(store.ring.nbytes))
+                lines[-1].append(display.size(store.ring.stored_bytes))
                 lines[-1] += [display.part(store.ring.layout, x) for x in ("observation", "action")]
         return display.table(["agent", "rows", "capacity", "size", "observation", "action"], lines)
 
@@ -124,7 +125,7 @@ def _next_group(chunks: Iterator[tuple[str, bytes]]) -> dict[str, bytes]:
     for key, chunk in chunks:
         group[key] = chunk
         size += len(chunk)
-        if size >= saving.CHUNK_BYTES // 2:
+        if size >= CHUNK_BYTES // 2:
             break
     return group
 

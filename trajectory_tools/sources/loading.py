@@ -21,14 +21,15 @@ def load(
     seed: int | None = 0,
     priorities: Prioritized | None = None,
     directory: str | os.PathLike[str] | None = None,
+    compress: bool = False,
     salvage: bool = False,
     last_rows: LastRows | None = None,
     split: str | None = None,
 ) -> ReplayBuffer | AgentBuffers:
     """Reads files into `AgentBuffers` if they hold several agents, and else a `ReplayBuffer`.
 
-    The capacity is just enough, unless a larger one is given. `seed`, `priorities` and `directory`
-    are those of the buffer, and the rest those of `Files`.
+    The capacity is just enough, unless a larger one is given. `seed`, `priorities`, `directory`
+    and `compress` are those of the buffer, and the rest those of `Files`.
     """
     files = Part.all_of(path, ReadOptions(salvage, last_rows, split)).whole
     if not isinstance(files, Files):
@@ -39,7 +40,9 @@ def load(
             f"the files hold {needed:,} rows, and a capacity of {capacity:,} would lose some. "
             "Raise it, or stream the files with datasets.sample."
         )
-    buffers = AgentBuffers(capacity or needed, seed, priorities=priorities, directory=directory)
+    buffers = AgentBuffers(
+        capacity or needed, seed, priorities=priorities, directory=directory, compress=compress
+    )
     fill(buffers, files.series)
     return buffers if len(files.agents) > 1 else buffers[files.agents[0]]
 

@@ -8,6 +8,7 @@ import optree
 
 from trajectory_tools.schema.specs import Array, Spec
 from trajectory_tools.store.columns import EncodedColumn
+from trajectory_tools.store.decoding import decode_picks
 from trajectory_tools.store.grids import ABSENT
 from trajectory_tools.store.helper import meanwhile
 from trajectory_tools.store.index import OLDEST, WRITTEN, slot_of
@@ -20,7 +21,6 @@ from trajectory_tools.store.native import (
     recycled,
 )
 from trajectory_tools.store.ring import Ring
-from trajectory_tools.store.targets import Targets, copy_each
 
 # What a pick takes from each cell.
 REPEAT = 0  # The field, also on padding.
@@ -75,7 +75,7 @@ class Plan:
         (count, columns), self._size = shape, 0
         self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
         self._texts: list[tuple[int, Pick, slice]] = []
-        self._encoded: dict[EncodedColumn, list[_Copy]] = {}
+        encoded: dict[EncodedColumn, list[_Copy]] = {}
         copies: list[_Copy] = []
         for position, pick in enumerate(leaves):
             _check_bounds(pick, len(ring.layout.specs), columns, anchor)
@@ -83,7 +83,7 @@ class Plan:
             mode, copied_by = pick.mode, copies
             unpacked = None if mode in _SPEC_OF_MODE else ring.columns.unpacked.get(pick.field)
             if isinstance(unpacked, EncodedColumn):
-                copied_by = self._encoded.setdefault(unpacked, [])
+                copied_by = encoded.setdefault(unpacked, [])
             elif unpacked is not None:
                 self._texts.append((position, pick, slice(column, column + width)))
                 mode = IDS  # Its column looks them up afterwards.
@@ -94,6 +94,10 @@ class Plan:
             copied_by.append(_Copy(source, spec.nbytes, column, width, mode, self._size))
             self._size += -(-count * width * spec.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._copies = np.array(copies, np.int64)
+        self._encoded = [
+            (column, np.array([_encoded_pick(one) for one in its_copies], np.int64))
+            for column, its_copies in encoded.items()
+        ]
         self._lines = _cache_lines(copies)
         self._is_shared = count * sum(one.width * one.size for one in copies) >= _SHARED_BYTES
 
@@ -109,8 +113,8 @@ class Plan:
             start = _gather(0, count, *shared)
         if start == _NOT_HELD:
             raise ValueError("the view's grid names a row that is not held. Widen its reach.")
-        for column, copies in self._encoded.items():
-            _decode(column, copies, grid, raw[start:])
+        for column, picks in self._encoded:
+            decode_picks(column, picks, grid, raw[start:])
         ring.check_after_reading()
         leaves = [np.ndarray(shape, dtype, raw, start + at) for shape, dtype, at in self._arrays]
         for position, pick, columns in self._texts:
@@ -119,20 +123,9 @@ class Plan:
         return self._tree.unflatten(leaves)
 
 
-def _decode(column: EncodedColumn, copies: list[_Copy], grid: Array, memory: Array) -> None:
-    """Decodes each row into the first cell that holds it, and copies it to the others."""
-    ids, starts = [], []
-    for one in copies:
-        cells = grid[:, one.column : one.column + one.width].ravel()
-        is_wanted = cells != ABSENT if one.mode == REPEAT else (cells >= 0) & (one.mode == BLANK)
-        ids.append(np.where(is_wanted, np.maximum(cells, ~cells), -1))
-        starts.append(one.target + np.arange(len(cells)) * one.size)
-    distinct, firsts, inverse = np.unique(np.concatenate(ids), True, True)
-    to = np.concatenate(starts)
-    origins = np.where(distinct < 0, -1, to[firsts])
-    column.decode(distinct[distinct >= 0], Targets(column.spec, memory, origins[distinct >= 0]))
-    is_copy = origins[inverse] != to
-    copy_each(memory, to[is_copy], memory, origins[inverse][is_copy], column.spec.nbytes)
+def _encoded_pick(one: _Copy) -> tuple[int, int, int, int]:
+    lowest = {REPEAT: ABSENT + 1, BLANK: 0, ZEROS: np.iinfo(np.int64).max}[one.mode]
+    return one.column, one.width, lowest, one.target
 
 
 def _strings(ring: Ring, pick: Pick, ids: Array, cells: Array) -> Array:

@@ -10,7 +10,7 @@ from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.rows import STARTS, UNNUMBERED, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store import step_fields
-from trajectory_tools.store.columns import Columns
+from trajectory_tools.store.columns import Columns, EncodedColumn
 from trajectory_tools.store.index import WRITTEN, RowIndex, add_row, make_room
 from trajectory_tools.store.native import address, copy, kernel
 
@@ -38,7 +38,18 @@ class Ring:
 
     @property
     def nbytes(self) -> int:
-        """Of the values held."""
+        """Of the values held, as `read` gives them."""
+        held, total = (self.index.oldest, self.index.written), len(self) * self.columns.offsets[-1]
+        for column in self.columns.unpacked.values():
+            if isinstance(column, EncodedColumn):
+                total += len(self) * column.spec.nbytes
+            else:
+                total += column.nbytes(*held)
+        return total
+
+    @property
+    def stored_bytes(self) -> int:
+        """Of the values as they are held, which may be compressed."""
         held = self.index.oldest, self.index.written
         unpacked = sum(column.nbytes(*held) for column in self.columns.unpacked.values())
         return len(self) * self.columns.offsets[-1] + unpacked

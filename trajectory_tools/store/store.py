@@ -17,6 +17,7 @@ from trajectory_tools.store import step_fields
 from trajectory_tools.store.anchor_columns import AnchorColumns
 from trajectory_tools.store.anchors import Anchors, Reach
 from trajectory_tools.store.columns import Columns
+from trajectory_tools.store.compressed import CompressedColumn, compressible_fields
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.lookup import Lookup
@@ -44,11 +45,14 @@ class Store:
         settings: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,
         agent: Hashable = None,
+        compress: bool = False,
     ) -> None:
+        if not isinstance(compress, bool | np.bool_):
+            raise TypeError(f"compress must be True or False, found {compress!r}")
         if settings is not None and not isinstance(settings, Prioritized):
             raise TypeError(f"priorities must be None or a Prioritized, found {settings!r}")
         self.capacity, self.settings, self.agent = capacity, settings, agent
-        self.directory = None
+        self.compress, self.directory = bool(compress), None
         if directory is not None:
             self.directory = paths.resolve_local(directory, "a buffer's directory")
         self.lock = threading.RLock()
@@ -71,7 +75,11 @@ class Store:
         raise ValueError(f"{label(self.agent)}{reason}") from None
 
     def new_ring(self, layout: Layout) -> Ring:
-        columns = Columns(layout, self.capacity, self.directory)
+        compressed = {
+            field: CompressedColumn(layout.specs[field], self.capacity, self.directory)
+            for field in (compressible_fields(layout) if self.compress else [])
+        }
+        columns = Columns(layout, self.capacity, self.directory, compressed)
         return Ring(RowIndex(self.capacity, self.first_episode_id), columns)
 
     def declare(self, layout: Layout) -> Ring:

@@ -1,0 +1,57 @@
+"""TorchRL's CompressedListStorage, set up for speed.
+
+Before Python 3.14 its own codec is zlib, so it gets zstandard, with contexts that are kept. An item
+is one plain tensor of a transition's five frames, which spares TensorDicts and takes one call to
+decompress, though it holds each frame five times. Actions and rewards stay outside, uncompressed.
+"""
+
+import warnings
+
+import numpy as np
+import torch
+import zstandard
+from torchrl.data import CompressedListStorage, ReplayBuffer
+
+from benchmarks import atari
+from benchmarks.work import Work, rate
+
+warnings.filterwarnings("ignore", "The given buffer is not writable")  # Stacking copies it.
+
+
+class _Storage(CompressedListStorage):
+    def __len__(self) -> int:
+        """Its own visits every item, several times for each batch."""
+        return len(self._storage)
+
+
+def sample(game: str, shape: tuple[int, ...], rows: int, dictionary: bool) -> Work:
+    recorded = atari.frames(game, shape)
+    shared = None
+    if dictionary:
+        some = np.random.default_rng(0).permutation(len(recorded))[
+            : (1 << 20) // recorded[0].nbytes
+        ]
+        content = recorded[some[:32]].tobytes()
+        shared = zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
+    compress = zstandard.ZstdCompressor(5 if dictionary else 3, shared).compress
+    decompress = zstandard.ZstdDecompressor(shared).decompress
+    storage = _Storage(
+        rows,
+        compression_fn=lambda frames: compress(frames.numpy()),
+        decompression_fn=lambda held, _: torch.frombuffer(decompress(held), dtype=torch.uint8),
+    )
+    buffer = ReplayBuffer(storage=storage, batch_size=atari.BATCH, collate_fn=torch.stack)
+    numbers = np.flatnonzero(np.arange(rows) % atari.EPISODE < atari.EPISODE - 1)
+    for number in numbers:
+        held = np.maximum(number + np.arange(1 - atari.HISTORY, 2), number - number % atari.EPISODE)
+        buffer.add(torch.from_numpy(recorded[held % len(recorded)]))
+    actions, rewards_and_discounts = torch.from_numpy(numbers), torch.ones(len(numbers), 2)
+
+    def draw():
+        frames, info = buffer.sample(return_info=True)
+        frames, index = frames.view(atari.BATCH, -1, *shape), info["index"]
+        return actions[index], frames[:, :-1], frames[:, 1:], rewards_and_discounts[index]
+
+    for _ in range(10):
+        delivery = atari.check(recorded, *(leaf.numpy() for leaf in draw()[:3]))
+    return Work(rate(draw), delivery)
