@@ -10,11 +10,13 @@ from statistics import median
 
 from benchmarks import atari, harness, report
 from benchmarks.cases import Case, Entry
+from trajectory_tools.store.helper import cores
 
 MILLION, TURNS, MOST_BYTES = 1_000_000, 1.25, 1e9
 SPEED_TARGET = 2
-# The peer is slow to fill, so it holds fewer rows, which can only help it.
+# The peer is slow to fill, so it holds only the recording. Fewer rows can only help it.
 ROWS = {atari.SMALL: 200_000, atari.SCREEN: 20_000, atari.LARGE: 20_000}
+INTERFACES = {"NumPy": "sample", "tf.data": "dataset", "tf.data in tf.function": "dataset_in_graph"}
 SAMPLED = [
     *((game, atari.SMALL) for game in ("pong", "seaquest", "ms_pacman")),
     ("ms_pacman", atari.SCREEN),
@@ -25,27 +27,30 @@ SAMPLED = [
 def _memory_case(games: tuple[str, ...], rows: int) -> Case:
     """One process a game, so that none is given memory that another has freed."""
     entries = [
-        Entry(game, None, "", "ours.compressed.memory", dict(game=game, rows=rows, turns=TURNS))
+        Entry(
+            game, None, "", "ours.compressed.memory", {"game": game, "rows": rows, "turns": TURNS}
+        )
         for game in games
     ]
     return Case("memory", "bytes a row", MOST_BYTES / MILLION, entries, lower_is_better=True)
 
 
 def _sampling_case(game: str, shape: tuple[int, ...]) -> Case:
-    options = dict(game=game, shape=shape)
+    options = {"game": game, "shape": shape}
     ours = [
         Entry("ours", None, setup, f"ours.compressed.{function}", options | {"rows": ROWS[shape]})
-        for setup, function in (("NumPy", "sample"), ("tf.data", "dataset"))
+        for setup, function in INTERFACES.items()
     ]
     peers = [
         Entry(
             "TorchRL",
             "torchrl",
-            setup,
+            f"{'a' if dictionary else 'no'} dictionary, threads={threads}",
             "peers.torchrl_compressed.sample",
-            options | {"rows": atari.RECORDED[shape], "dictionary": dictionary},
+            options | {"dictionary": dictionary, "threads": threads},
         )
-        for setup, dictionary in (("zstd", False), ("zstd with a dictionary", True))
+        for dictionary in (False, True)
+        for threads in sorted({1, cores()})
     ]
     title = f"DQN batches of {game}, {'x'.join(map(str, shape))}"
     return Case(title, "batches/s", SPEED_TARGET, ours, peers, row="F")
@@ -75,8 +80,8 @@ def _print_sampling(rounds: int, seconds: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["memory", "sampling"])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.3)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.25)
     arguments = parser.parse_args()
     for game, shape in {*((game, atari.SMALL) for game in atari.GAMES), *SAMPLED}:
         atari.frames(game, shape)

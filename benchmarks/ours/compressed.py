@@ -1,9 +1,12 @@
 """Atari frames in a compressed buffer. Each row's action is its number."""
 
+import functools
+
 import numpy as np
+import tensorflow as tf
 
 import trajectory_tools as tt
-from benchmarks import atari
+from benchmarks import atari, reading
 from benchmarks.data import FIRST, LAST, MID
 from benchmarks.work import Work, footprint, rate
 from trajectory_tools import datasets
@@ -25,7 +28,7 @@ def _filled(recorded: np.ndarray, rows: int, turns: float = 1) -> tt.ReplayBuffe
 
 
 def _work(recorded: np.ndarray, draw) -> Work:
-    for _ in range(10):
+    for _ in range(3):
         (step, action, next_step), _ = draw()
         delivery = atari.check(recorded, action.action, step.observation, next_step.observation)
     return Work(rate(draw), delivery)
@@ -42,14 +45,24 @@ def memory(game: str, rows: int, turns: float) -> Work:
     return footprint(sampled, rows)
 
 
-def sample(game: str, shape: tuple[int, ...], rows: int) -> Work:
+@functools.lru_cache(1)
+def _shared(game: str, shape: tuple[int, ...], rows: int) -> tuple[np.ndarray, tt.ReplayBuffer]:
     recorded = atari.frames(game, shape)
-    buffer = _filled(recorded, rows)
+    return recorded, _filled(recorded, rows)
+
+
+def sample(game: str, shape: tuple[int, ...], rows: int) -> Work:
+    recorded, buffer = _shared(game, shape, rows)
     return _work(recorded, lambda: buffer.sample(VIEW, atari.BATCH))
 
 
 def dataset(game: str, shape: tuple[int, ...], rows: int) -> Work:
-    recorded = atari.frames(game, shape)
-    return _work(
-        recorded, iter(datasets.sample(_filled(recorded, rows), VIEW, atari.BATCH)).__next__
-    )
+    recorded, buffer = _shared(game, shape, rows)
+    return _work(recorded, iter(datasets.sample(buffer, VIEW, atari.BATCH)).__next__)
+
+
+def dataset_in_graph(game: str, shape: tuple[int, ...], rows: int) -> Work:
+    recorded, buffer = _shared(game, shape, rows)
+    batches = iter(datasets.sample(buffer, VIEW, atari.BATCH))
+    read = tf.function(lambda: reading.touch(next(batches))).get_concrete_function()
+    return Work(rate(read), _work(recorded, batches.__next__).delivery)

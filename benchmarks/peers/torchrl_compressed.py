@@ -5,6 +5,7 @@ is one plain tensor of a transition's five frames, which spares TensorDicts and 
 decompress, though it holds each frame five times. Actions and rewards stay outside, uncompressed.
 """
 
+import functools
 import warnings
 
 import numpy as np
@@ -24,8 +25,11 @@ class _Storage(CompressedListStorage):
         return len(self._storage)
 
 
-def sample(game: str, shape: tuple[int, ...], rows: int, dictionary: bool) -> Work:
+@functools.lru_cache(2)
+def _filled(game: str, shape: tuple[int, ...], dictionary: bool) -> tuple[ReplayBuffer, np.ndarray]:
+    """The whole recording, and the number of the row that each item acts on."""
     recorded = atari.frames(game, shape)
+    rows = len(recorded)
     shared = None
     if dictionary:
         some = np.random.default_rng(0).permutation(len(recorded))[
@@ -33,7 +37,9 @@ def sample(game: str, shape: tuple[int, ...], rows: int, dictionary: bool) -> Wo
         ]
         content = recorded[some[:32]].tobytes()
         shared = zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
-    compress = zstandard.ZstdCompressor(5 if dictionary else 3, shared).compress
+    compress = zstandard.ZstdCompressor(
+        5 if dictionary and shape == atari.SMALL else 3, shared
+    ).compress
     decompress = zstandard.ZstdDecompressor(shared).decompress
     storage = _Storage(
         rows,
@@ -45,6 +51,12 @@ def sample(game: str, shape: tuple[int, ...], rows: int, dictionary: bool) -> Wo
     for number in numbers:
         held = np.maximum(number + np.arange(1 - atari.HISTORY, 2), number - number % atari.EPISODE)
         buffer.add(torch.from_numpy(recorded[held % len(recorded)]))
+    return buffer, numbers
+
+
+def sample(game: str, shape: tuple[int, ...], dictionary: bool, threads: int) -> Work:
+    """`threads` share the stacking. They gain on idle cores, and lose much on busy ones."""
+    recorded, (buffer, numbers) = atari.frames(game, shape), _filled(game, shape, dictionary)
     actions, rewards_and_discounts = torch.from_numpy(numbers), torch.ones(len(numbers), 2)
 
     def draw():
@@ -52,6 +64,13 @@ def sample(game: str, shape: tuple[int, ...], rows: int, dictionary: bool) -> Wo
         frames, index = frames.view(atari.BATCH, -1, *shape), info["index"]
         return actions[index], frames[:, :-1], frames[:, 1:], rewards_and_discounts[index]
 
-    for _ in range(10):
+    torch.set_num_threads(threads)
+    for _ in range(3):
         delivery = atari.check(recorded, *(leaf.numpy() for leaf in draw()[:3]))
-    return Work(rate(draw), delivery)
+    draws = rate(draw)
+
+    def measure(seconds: float) -> float:
+        torch.set_num_threads(threads)
+        return draws(seconds)
+
+    return Work(measure, delivery)

@@ -43,7 +43,7 @@ class Codec:
         target, size = memory.data, self._size
         read_into = decompressor.stream_reader(frames.data, read_across_frames=True).readinto
         for start in starts:
-            if read_into(target[start : start + size]) != size:  # type: ignore[arg-type]
+            if read_into(target[start : start + size]) != size:
                 raise RuntimeError(f"a compressed value has fewer than its {size:,} bytes")
         self._idle.append(decompressor)
 

@@ -111,7 +111,7 @@ class CompressedColumn(EncodedColumn):
         ids = start + np.random.default_rng(stop).choice(stop - start, count + _SAMPLE_ROWS, False)
         codec = Codec(self._size, self.gather(ids[:count]).tobytes())
         compressor, tried = codec.compressor(), ids[count:]
-        after = sum(len(compressor.compress(value.tobytes())) for value in self.gather(tried))
+        after = sum(len(compressor.compress(self.gather(one).tobytes())) for one in tried[:, None])
         starts, stops = self._ranges(tried)
         before = int((stops - starts).sum())
         if after < 0.85 * before and (before - after) / len(tried) * (stop - start) > price:
@@ -124,7 +124,7 @@ class CompressedColumn(EncodedColumn):
 
     def _position(self, row: int) -> int:
         base, edges = self._edges
-        return edges.item(row - base)  # type: ignore[no-any-return]
+        return edges.item(row - base)
 
     def _ranges(self, ids: Array) -> tuple[Array, Array]:
         base, edges = self._edges
@@ -169,8 +169,7 @@ class CompressedColumn(EncodedColumn):
             edges = edges[count:]
 
     def release(self, oldest: int) -> None:
-        if oldest <= self._oldest:
-            return
+        oldest = max(oldest, self._oldest)  # An earlier call may not have finished.
         base, edges = self._edges
         if oldest >= base + len(edges):  # A new column, whose first rows will come from a save.
             self._edges = oldest, np.zeros(1, np.int64)
