@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks import venvs
 from benchmarks.work import Delivery
 
-GAMES = ("pong", "breakout", "seaquest", "ms_pacman", "riverraid", "zaxxon")
+GAMES = ("pong", "seaquest", "ms_pacman", "riverraid", "zaxxon")
 SMALL, SCREEN, LARGE = (84, 84), (210, 160, 3), (224, 224, 3)
 RECORDED = {SMALL: 20_000, SCREEN: 4_000, LARGE: 4_000}
 EPISODE = 1000

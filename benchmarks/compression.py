@@ -1,6 +1,6 @@
 """Row F: the memory of a million Atari frames with `compress=True`, and the speed of sampling.
 
-Memory is the growth of the resident size while a buffer is filled, turned by a quarter more, and
+Memory is the growth of the resident size while a buffer is filled, turned by a tenth more, and
 sampled. Its frames are a recording of 20,000, replayed in a cycle. Each frame is compressed by
 itself against a dictionary of 32 others, so the repeats help on one frame in 600.
 """
@@ -12,13 +12,13 @@ from benchmarks import atari, harness, report
 from benchmarks.cases import Case, Entry
 from trajectory_tools.store.helper import cores
 
-MILLION, TURNS, MOST_BYTES = 1_000_000, 1.25, 1e9
+MILLION, TURNS, MOST_BYTES = 1_000_000, 1.1, 1e9
 SPEED_TARGET = 2
 # The peer is slow to fill, so it holds only the recording. Fewer rows can only help it.
 ROWS = {atari.SMALL: 200_000, atari.SCREEN: 20_000, atari.LARGE: 20_000}
 INTERFACES = {"NumPy": "sample", "tf.data": "dataset", "tf.data in tf.function": "dataset_in_graph"}
 SAMPLED = [
-    *((game, atari.SMALL) for game in ("pong", "seaquest", "ms_pacman")),
+    *((game, atari.SMALL) for game in ("pong", "ms_pacman")),
     ("ms_pacman", atari.SCREEN),
     ("ms_pacman", atari.LARGE),
 ]

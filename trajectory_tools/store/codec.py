@@ -34,17 +34,17 @@ class Codec:
         # Level 5 makes short frames smaller and quicker to decode. On long ones it only takes time.
         return zstandard.ZstdCompressor(5 if self._size < LONG_BYTES else 3, self._dictionary)
 
-    def decompress(self, frames: Array, memory: Array, starts: list[int]) -> None:
-        """Fills in a value at each start, from our own frames, which lie one after another."""
+    def decompress(self, frames: Array, memory: Array, spans: Array) -> None:
+        """Fills in `memory[start:stop]` for each span in turn, from our own frames, joined."""
         try:
             decompressor = self._idle.pop()
         except IndexError:
             decompressor = zstandard.ZstdDecompressor(self._dictionary)
-        target, size = memory.data, self._size
+        target = memory.data
         read_into = decompressor.stream_reader(frames.data, read_across_frames=True).readinto
-        for start in starts:
-            if read_into(target[start : start + size]) != size:
-                raise RuntimeError(f"a compressed value has fewer than its {size:,} bytes")
+        for start, stop in spans.tolist():
+            if read_into(target[start:stop]) != stop - start:
+                raise RuntimeError(f"a compressed value has fewer than its {self._size:,} bytes")
         self._idle.append(decompressor)
 
     def decompress_foreign(self, frame: bytes) -> bytes:

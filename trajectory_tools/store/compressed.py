@@ -5,7 +5,6 @@ in common is in a dictionary of some earlier ones. A *period* is the consecutive
 dictionary, which goes when they have gone.
 """
 
-import bisect
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from trajectory_tools.store.codec import LONG_BYTES, Codec, longest_frame
 from trajectory_tools.store.columns import EncodedColumn
 from trajectory_tools.store.encoded import is_large
 from trajectory_tools.store.helper import on_all_cores
+from trajectory_tools.store.native import kernel
 from trajectory_tools.store.targets import Targets
 
 REVIEW_ROWS = 1024
@@ -28,6 +28,7 @@ _DICTIONARY_BYTES = 1 << 20
 _SAMPLE_ROWS = 32  # In a dictionary at most, and in its trial.
 _CODEC_BYTES = 200_000  # What zstandard takes beside the dictionary.
 _PIECE_BYTES = 1 << 20
+_MORE_THAN_ANY_TARGET = 1 << 40
 
 
 class Period(NamedTuple):
@@ -112,8 +113,7 @@ class CompressedColumn(EncodedColumn):
         codec = Codec(self._size, self.gather(ids[:count]).tobytes())
         compressor, tried = codec.compressor(), ids[count:]
         after = sum(len(compressor.compress(self.gather(one).tobytes())) for one in tried[:, None])
-        starts, stops = self._ranges(tried)
-        before = int((stops - starts).sum())
+        before = sum(self._position(row + 1) - self._position(row) for row in tried.tolist())
         if after < 0.85 * before and (before - after) / len(tried) * (stop - start) > price:
             self._compressor = codec, compressor
             self.start_period(stop, codec)
@@ -126,27 +126,20 @@ class CompressedColumn(EncodedColumn):
         base, edges = self._edges
         return edges.item(row - base)
 
-    def _ranges(self, ids: Array) -> tuple[Array, Array]:
-        base, edges = self._edges
-        return edges[ids - base], edges[ids - (base - 1)]
-
     def decode(self, ids: Array, targets: Targets) -> None:
-        if not len(ids):
-            return
-        order = ids.argsort()
-        ids, to = ids[order], targets.starts[order].tolist()
-        starts, stops = self._ranges(ids)
-        frames, ends = self._log.read(starts, stops), [0, *(stops - starts).cumsum().tolist()]
-        periods, rows = self._periods, ids.tolist()
-        firsts = [bisect.bisect_left(rows, period.first_id) for period in periods]
-        is_shared = self._size >= LONG_BYTES
-        most = max(_PIECE_BYTES // self._size, 1) if is_shared else len(rows)
-        tasks = []
-        for period, first, stop in zip(periods, firsts, [*firsts[1:], len(rows)]):
-            for start in range(first, stop, most):
-                end = min(start + most, stop)
-                piece = frames[ends[start] : ends[end]], targets.memory, to[start:end]
-                tasks.append(functools.partial(period.codec.decompress, *piece))
+        periods, is_shared = self._periods, self._size >= LONG_BYTES
+        most = max(_PIECE_BYTES // self._size, 1) if is_shared else len(ids)
+        first_ids = np.array([period.first_id for period in periods])
+        starts, stops, spans, pieces = _arrange(
+            ids, targets.starts, first_ids, *self._edges, self._size, most
+        )
+        frames, memory = self._log.read(starts, stops), targets.memory
+        tasks = [
+            functools.partial(
+                periods[period].codec.decompress, frames[start:stop], memory, spans[first:end]
+            )
+            for period, start, stop, first, end in pieces.tolist()
+        ]
         if is_shared:
             on_all_cores(tasks)
         else:
@@ -182,3 +175,31 @@ class CompressedColumn(EncodedColumn):
         dictionaries = sum(period.codec.nbytes for period in self._periods)
         frames = self._position(written) - self._position(oldest)
         return frames + dictionaries + self._edges[1].nbytes
+
+
+@kernel
+def _arrange(
+    ids: Array, targets: Array, first_ids: Array, base: int, edges: Array, size: int, most: int
+) -> tuple[Array, Array, Array, Array]:
+    """Orders rows by period, so that a few calls decompress them all.
+
+    Returns where their frames start and stop in the log; the *spans* of the targets' memory that
+    they fill in turn, neighbours joined; and *pieces* of at most `most` rows. A piece is its
+    period, where its frames start and stop once joined, and where its spans do.
+    """
+    periods = np.searchsorted(first_ids, ids, side="right") - 1
+    order = np.argsort(periods * _MORE_THAN_ANY_TARGET + targets)
+    starts, stops = edges[ids[order] - base], edges[ids[order] - base + 1]
+    spans, pieces = np.empty((len(ids), 2), np.int64), np.empty((len(ids), 5), np.int64)
+    span, piece, rows, joined = -1, -1, 0, 0
+    for i in range(len(order)):
+        period, target = periods[order[i]], targets[order[i]]
+        if piece < 0 or period != pieces[piece, 0] or rows == most:
+            piece, rows = piece + 1, 0
+            pieces[piece, 0], pieces[piece, 1], pieces[piece, 3] = period, joined, span + 1
+        if rows == 0 or target != spans[span, 1]:
+            span += 1
+            spans[span, 0] = target
+        rows, joined = rows + 1, joined + stops[i] - starts[i]
+        spans[span, 1], pieces[piece, 2], pieces[piece, 4] = target + size, joined, span + 1
+    return starts, stops, spans[: span + 1], pieces[: piece + 1]
