@@ -1,11 +1,13 @@
 """The datasets: random items, each item once, and plain rows."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Hashable, Sequence
 
 import tensorflow as tf
 
-from trajectory_tools.bridge import pipeline
+from trajectory_tools.bridge import pipeline, sized
+from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.datasets import placement, streaming
 from trajectory_tools.datasets.mixing import Mixture, mixed
 from trajectory_tools.formats.format import ReadOptions
@@ -18,7 +20,7 @@ from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.store import Store
 from trajectory_tools.views import feeds
 from trajectory_tools.views.feeds import Feed
-from trajectory_tools.views.joint import JointReader
+from trajectory_tools.views.joint import JointReader, check_stacking
 from trajectory_tools.views.reader import Reader
 from trajectory_tools.views.view import AnyView, checked_reach
 
@@ -34,6 +36,7 @@ def sample(
     start: int = 0,
     agents: Collection[Hashable] | None = None,
     aligned: bool = False,
+    stack: bool = False,
     memory_budget: float = MEMORY_BUDGET,
     input_context: tf.distribute.InputContext | None = None,
     salvage: bool = False,
@@ -52,13 +55,14 @@ def sample(
         start: Begins at this batch of the sequence that the seed decides, to resume a run.
         agents: Only these, of a source with several. Batches are still dicts by agent.
         aligned: Draws the same environment steps for all agents.
+        stack: Then puts the agents on one axis, `[B, agents]` or `[B, T, agents]`, with no dicts.
         memory_budget: The most bytes of files to hold. What is larger is read as it is drawn.
         input_context: Each worker of `tf.distribute` reads its own episodes.
         salvage, last_rows, split, fields, image_size: Those of `tt.Files`, for a path.
     """
     options = ReadOptions(salvage, last_rows, split, fields, image_size)
     request = _Request(
-        view, agents, aligned, memory_budget, input_context, seed, start, is_endless=True
+        view, agents, aligned, stack, memory_budget, input_context, seed, start, is_endless=True
     )
     if not isinstance(source, Mixture):
         return request.of_one(source, options, batch_size)
@@ -88,6 +92,7 @@ def single_pass(
     start: int = 0,
     agents: Collection[Hashable] | None = None,
     aligned: bool = False,
+    stack: bool = False,
     memory_budget: float = MEMORY_BUDGET,
     input_context: tf.distribute.InputContext | None = None,
     salvage: bool = False,
@@ -104,7 +109,7 @@ def single_pass(
     if isinstance(source, Mixture):
         raise TypeError("a mixture has no end; use datasets.sample")
     request = _Request(
-        view, agents, aligned, memory_budget, input_context, seed, start, False, shuffle
+        view, agents, aligned, stack, memory_budget, input_context, seed, start, False, shuffle
     )
     return request.of_one(
         source, ReadOptions(salvage, last_rows, split, fields, image_size), batch_size
@@ -163,6 +168,7 @@ class _Request:
     view: AnyView
     agents: Collection[Hashable] | None
     aligned: bool
+    stack: bool
     memory_budget: float
     context: tf.distribute.InputContext | None
     seed: int | None
@@ -176,14 +182,24 @@ class _Request:
             self._workers = self.context.num_input_pipelines
             self._worker = self.context.input_pipeline_id
         checked_reach(self.view)
+        check_stacking(self.aligned, self.stack)
         if self.start and self.shuffle and self.seed is None:
             raise ValueError("start= resumes the batches that a seed decides. Pass seed= too.")
 
     def of_one(
         self, source: Source | Part, options: ReadOptions, batch_size: int
     ) -> tf.data.Dataset:
-        part = Part.of(source, options, self.view.fields if self.agents is None else None)
-        return self.dataset(self.feeds(part), len(part.agents) > 1, batch_size)
+        part = Part.of(source, options, self.view.needed_fields if self.agents is None else None)
+        made = self.dataset(self.feeds(part), len(part.agents) > 1, batch_size)
+        if not self.aligned or self.agents is not None or not isinstance(source, AgentBuffers):
+            return made
+
+        @functools.lru_cache(maxsize=1)
+        def with_agents(count: int) -> tf.data.Dataset | None:
+            """A dataset's structure is fixed, so agents that join need a new one."""
+            return None if count == len(part.agents) else self.of_one(source, options, batch_size)
+
+        return sized.renewed(made, lambda: with_agents(len(source)))
 
     def dataset(
         self, found: dict[Hashable, Feed], by_agent: bool, batch_size: int
@@ -205,7 +221,7 @@ class _Request:
         if self.agents is None:  # An agent with no rows there never gets any.
             chosen = [agent for agent in chosen if files.series[agent].rows] or chosen
         wanted = dict(files.series) if self.aligned else {}
-        wanted |= {agent: files.series[agent].narrowed(self.view.fields) for agent in chosen}
+        wanted |= {agent: files.series[agent].narrowed(self.view.needed_fields) for agent in chosen}
         if stores := placement.stores(wanted, self.memory_budget):
             return {
                 agent: dataclasses.replace(feed, live=(), is_fixed=True)
@@ -232,7 +248,7 @@ class _Request:
     ) -> dict[Hashable, Feed]:
         if self.aligned:
             agents = {agent: store for agent, store in stores.items() if agent is not JOINT}
-            reader = JointReader(stores.get(JOINT), agents, self.view, episodes, chosen)
+            reader = JointReader(stores.get(JOINT), agents, self.view, episodes, chosen, self.stack)
             return {JOINT: self._feed(reader, is_seeded)}
         return {
             agent: self._feed(Reader(stores[agent], self.view, episodes), is_seeded)

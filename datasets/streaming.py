@@ -23,11 +23,12 @@ from trajectory_tools.schema.arguments import MOST_ROWS
 from trajectory_tools.schema.rows import ENDS, LAST, Block
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.sources import indexing
-from trajectory_tools.store import held, step_fields
+from trajectory_tools.store import held, rule, step_fields
 from trajectory_tools.store.anchors import CROSS, WHOLE, Anchors
 from trajectory_tools.store.columns import Columns, packed_offsets
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.index import RowIndex
+from trajectory_tools.store.native import states_at
 from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store
 from trajectory_tools.views.feeds import NO_IDS, Feed, Start, Take
@@ -126,12 +127,17 @@ class _Pool:
         self._item_rows = reader.reach.behind + 1 + reader.reach.ahead
         if self._item_rows > self._round:
             self._refuse(f"one item of {reader.view}")
-        self._takes_episodes = reader.reach.at_end == WHOLE
+        self._takes_episodes = reader.reach.at_end == WHOLE or reader.reach.waits_for_end
+        self._goal_seed, self._taken = (
+            at.branch(0 if order.is_endless else at.epoch).seed,
+            at.position,
+        )
         lanes = 1 if self._takes_episodes else min(size.lanes, self._round // self._item_rows)
         self._lanes = [_Lane() for _ in range(lanes)]
         self._chains = collections.deque[Chain]()
         self._is_given = np.zeros(size.rows, bool)  # By slot.
         self._waiting, self._round_start = NO_IDS, 0
+        self._unended = NO_IDS  # The first row of the newest episode, unless that is over.
         self._begin_pass(0 if order.is_endless else at.epoch)
         self._pass_over(at.position, at.batch_size)
 
@@ -179,7 +185,9 @@ class _Pool:
 
     def _fetch(self, count: int) -> Batch:
         ids, self._waiting = self._waiting[:count], self._waiting[count:]
-        return self._reader.fetch(ids, self._series.rows)
+        states = states_at(self._goal_seed, self._taken + np.arange(len(ids)))
+        self._taken += len(ids)
+        return self._reader.fetch(ids, self._series.rows, states)
 
     def _is_in_pass(self) -> bool:
         return bool(self._chains) or any(lane.chain for lane in self._lanes)
@@ -200,7 +208,10 @@ class _Pool:
             if not len(self._waiting):
                 self._ring.release(self._round_start)
             return self._round
-        needed = int(np.append(self._waiting, index.unfinished_starts()).min(initial=index.written))
+        starts = index.unfinished_starts()
+        if self._reader.reach.waits_for_end:  # Even an episode that lacks its start has items.
+            starts = self._unended
+        needed = int(np.append(self._waiting, starts).min(initial=index.written))
         self._ring.release(needed)
         room = index.capacity - (index.written - needed)
         if not room:
@@ -241,6 +252,10 @@ class _Pool:
             part = block.take(slice(wanted))
             lane.rest = block.take(slice(wanted, None)) if block.size > wanted else None
             part.row_info["lane"] = number
+            opening = self._index.written + np.flatnonzero(rule.opens_episode(part.row_info))
+            self._unended = np.append(self._unended, opening)[-1:]
+            if part.row_info["flags"][-1] & ENDS:
+                self._unended = NO_IDS
             self._store.add_block(part)
             wanted, least = wanted - part.size, least - part.size
             # An item shows whether the LAST row after it acts, so that row comes in the same round.

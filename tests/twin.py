@@ -141,17 +141,68 @@ class Twin:
 
     def steps(self, view):
         for rows in self.pieces():
-            terminated = len(rows) > 1 and rows[-1].step_type == LAST and rows[-2].discount == 0
+            has_ended = rows[-1].step_type == LAST
+            terminated = has_ended and len(rows) > 1 and rows[-2].discount == 0
             for t, now in enumerate(rows):
-                if now.step_type != LAST and (terminated or t + view.length <= len(rows)):
+                if now.step_type == LAST:
+                    continue
+                if terminated or t + view.length <= len(rows):
                     yield padded(rows[t : t + view.length], view.length)
+                elif has_ended:
+                    yield padded(
+                        rows[-view.length :], view.length, front=max(view.length - len(rows), 0)
+                    )
+
+    def actions(self, behind, ahead):
+        """Each action that has these rows around it, as far as its episode goes."""
+        for rows in self.pieces():
+            for t, now in enumerate(rows):
+                has_future = rows[-1].step_type == LAST or t + ahead < len(rows)
+                if now.step_type != LAST and history(rows, t, behind + 1, "repeat") and has_future:
+                    yield rows, t
+
+    def chunks(self, view):
+        for rows, t in self.actions(view.history - 1, view.horizon - 1):
+            coming = [r for r in rows[t : t + view.horizon] if r.step_type != LAST]
+            missing = view.horizon - len(coming)
+            item = tt.Chunk(
+                stack(history(rows, t, view.history, view.pad)).observation,
+                np.array([r.action for r in coming] + [coming[-1].action] * missing),
+                np.array([r.reward for r in coming] + [0] * missing),
+                (),
+                np.arange(t + 1 - view.history, t + 1) >= 0,
+                np.arange(view.horizon) < len(coming),
+            )
+            yield item, True
+
+    def sequences(self, view):
+        for rows, t in self.actions(view.burn_in, view.length - 1):
+            if rows[t].observation % 100 % view.stride == 0:  # Episodes start at a round hundred.
+                held = rows[max(t - view.burn_in, 0) : t + view.length]
+                yield padded(held, view.burn_in + view.length, front=max(view.burn_in - t, 0))
 
     def rollouts(self, view):
         for rows in self.streams():
+            start = 0
             for t in range(len(rows) - view.length + 1):
+                if t and rows[t - 1].next_step_type != rows[t].step_type:
+                    start = t
                 part = rows[t : t + view.length]
-                if all(a.next_step_type == b.step_type for a, b in zip(part, part[1:])):
+                is_unbroken = all(a.next_step_type == b.step_type for a, b in zip(part, part[1:]))
+                if is_unbroken and (t - start) % view.stride == 0:
                     yield stack(part), [True] * view.length
+
+    def rests(self):
+        """For each observation of an episode that has ended, the rows from it on."""
+        ended = [rows for rows in self.pieces() if rows[-1].step_type == LAST]
+        return {int(rows[t].observation): rows[t:] for rows in ended for t in range(len(rows))}
+
+
+def discounted(rows, gamma):
+    total = 0.0
+    for one in reversed(rows[:-1]):
+        total = one.reward + gamma * one.discount * total
+    return total
 
 
 def history(rows, t, length, pad):
@@ -161,9 +212,12 @@ def history(rows, t, length, pad):
     return [rows[i] if i >= 0 else front for i in range(t - length + 1, t + 1)]
 
 
-def padded(rows, length):
-    filler = rows[-1]._replace(reward=np.float32(0), discount=np.float32(0))
-    return stack(rows + [filler] * (length - len(rows))), [i < len(rows) for i in range(length)]
+def padded(rows, length, front=0):
+    blank = {"reward": np.float32(0), "discount": np.float32(0)}
+    before = rows[0]._replace(step_type=np.int32(LAST), next_step_type=np.int32(FIRST), **blank)
+    back = length - front - len(rows)
+    mask = [False] * front + [True] * len(rows) + [False] * back
+    return stack([before] * front + rows + [rows[-1]._replace(**blank)] * back), mask
 
 
 def plain(item):

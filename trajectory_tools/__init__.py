@@ -21,10 +21,13 @@ if TYPE_CHECKING:
     from trajectory_tools.sources.files import Files
     from trajectory_tools.sources.loading import load
     from trajectory_tools.store.priorities import Prioritized
+    from trajectory_tools.views.chunks import Chunk, Chunks
     from trajectory_tools.views.episodes import Episodes
+    from trajectory_tools.views.goals import Goal, Hindsight
     from trajectory_tools.views.joint import JointInfo
     from trajectory_tools.views.reader import Info
     from trajectory_tools.views.rollouts import Rollouts
+    from trajectory_tools.views.sequences import Sequences
     from trajectory_tools.views.steps import Steps
     from trajectory_tools.views.transitions import Transitions
     from trajectory_tools.views.windows import Windows
@@ -49,6 +52,9 @@ else:
             "sources.loading": ["load"],
             "store.priorities": ["Prioritized"],
             "testing": ["testing"],
+            "views.chunks": ["Chunk", "Chunks"],
+            "views.goals": ["Goal", "Hindsight"],
+            "views.sequences": ["Sequences"],
             "views.episodes": ["Episodes"],
             "views.rollouts": ["Rollouts"],
             "views.steps": ["Steps"],
@@ -60,8 +66,12 @@ else:
 
 __all__ = [
     "AgentBuffers",
+    "Chunk",
+    "Chunks",
     "Episodes",
     "Files",
+    "Goal",
+    "Hindsight",
     "Info",
     "JointInfo",
     "PolicyStep",
@@ -69,6 +79,7 @@ __all__ = [
     "Problem",
     "ReplayBuffer",
     "Rollouts",
+    "Sequences",
     "Steps",
     "TFRecordWriter",
     "TimeStep",

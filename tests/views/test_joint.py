@@ -1,5 +1,7 @@
 import numpy as np
+import optree
 import pytest
+import tensorflow as tf
 from pettingzoo.classic import tictactoe_v3
 
 import trajectory_tools as tt
@@ -121,3 +123,107 @@ def test_joint_weights_are_largest_for_the_rarest_items(evicts):
     priorities = 1 + info.state[:, -1]
     assert len(set(priorities)) > 1
     np.testing.assert_allclose(info.weights, (priorities.min() / priorities) ** 0.5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("capacity", [17, 1000])
+def test_sequences_and_windows_at_a_time_limit_line_up_by_step(capacity):
+    class Limited(toys.Shifts):
+        def step(self, actions):
+            seen, rewards, over, _, infos = super().step(actions)
+            truncated = dict.fromkeys(seen, self.time == 4)
+            return seen, rewards, {a: over[a] and not truncated[a] for a in seen}, truncated, infos
+
+    buffers = tt.AgentBuffers(capacity)
+    collectors.MultiAgentDriver(lambda: Limited(SHIFTS), None, buffers).run(40)
+    for view, starts in ((tt.Sequences(3, 1, stride=2), {0, 1}), (tt.Steps(6), {0})):
+        items, info = buffers.sample(view, 200, aligned=True)
+        time, is_real = info["a"].state, info["a"].mask
+        assert set(time[:, 0]) >= starts  # The oldest episode may have lost its start.
+        for agent, (start, end) in SHIFTS.items():
+            assert (info[agent].mask == is_real & (start <= time) & (time <= end)).all()
+            assert (items[agent].observation == items["a"].observation)[info[agent].mask].all()
+            assert (items[agent].step_type[~info[agent].mask] == LAST).all()
+    items, info = buffers.sample(tt.Steps(3), 200, aligned=True)
+    assert set(info["a"].state[:, 0]) >= {0, 1, 2}
+    assert (items["c"].observation[..., 1] == info["c"].state)[info["c"].mask].all()
+
+
+def test_each_agent_has_its_own_goal_and_return():
+    buffers, _ = collected(steps=125)
+    _, info = buffers.sample(tt.Chunks(goal=tt.Goal("final"), returns=1), 200, aligned=True)
+    time = info["a"].state[:, 0]
+    for pay, (agent, (_, end)) in enumerate(SHIFTS.items(), 1):
+        present = info[agent].present
+        assert (info[agent].goal[:, 1] == end * present).all()
+        assert (info[agent].goal_distance == (end - time) * present).all()
+        if agent != "c":  # It is also paid as it joins.
+            returns = [pay * sum(range(now + 1, end + 1)) for now in time]
+            assert (info[agent].returns == returns * present).all()
+
+
+@pytest.mark.parametrize(
+    ("view", "axis"),
+    [
+        (tt.Transitions(2, 0.5, history=2), 1),
+        (tt.Transitions(goal=tt.Goal(), returns=0.5), 1),
+        (tt.Steps(), 1),
+        (tt.Windows(3), 2),
+        (tt.Chunks(2, 3), 2),
+        (tt.Sequences(3, 1, returns=0.5), 2),
+        (tt.Episodes(), 2),
+    ],
+    ids=str,
+)
+def test_stacked_samples_are_the_agents_side_by_side(view, axis):
+    buffers, _ = collected(capacity=40)
+    options = {"agents": ["c", "a", "b"], "aligned": True, "seed": 0}
+    items, infos = whole(buffers, view, **options)
+    stacked, info = whole(buffers, view, stack=True, **options)
+
+    def side_by_side(by_agent, axis):
+        parts = [by_agent[agent] for agent in options["agents"]]
+        return optree.tree_map(lambda *leaves: np.stack(leaves, axis), *parts)
+
+    assert_same(stacked, side_by_side(items, axis))
+    own = {agent: (one.present, one.goal, one.goal_distance) for agent, one in infos.items()}
+    assert_same((info.present, info.goal, info.goal_distance), side_by_side(own, 1))
+    timed = {agent: (one.mask, one.returns) for agent, one in infos.items()}
+    assert_same((info.mask, info.returns), side_by_side(timed, info.ids.ndim))
+    assert_same((info.ids, info.state), (infos["a"].ids, infos["a"].state))
+
+
+@pytest.mark.slow
+def test_agents_are_stacked_in_their_sources_order_over_files_too(tmp_path):
+    buffers = tt.AgentBuffers()
+    collectors.MultiAgentDriver(lambda: toys.Shifts({"z": (0, 3), "a": (0, 2)}), None, buffers).run(
+        9
+    )
+    tt.export(buffers, tmp_path)
+    expected, info = whole(buffers, tt.Transitions(), aligned=True, stack=True)
+    assert info.present[2].tolist() == [True, False]
+    for source, budget in ((tmp_path, 1e9), (tmp_path, 0), (tt.load(tmp_path), 1e9)):
+        options = {"aligned": True, "stack": True, "memory_budget": budget}
+        assert_same(whole(source, tt.Transitions(), **options)[0], expected)
+
+
+def test_stacking_needs_alignment_and_equal_specs():
+    buffers = tt.AgentBuffers()
+    collectors.MultiAgentDriver("mpe2.simple_adversary_v3", None, buffers).run(30)
+    with pytest.raises(ValueError, match="Pass aligned=True"):
+        buffers.sample(tt.Transitions(), 2, stack=True)
+    with pytest.raises(ValueError, match=r"'agent_0' differs from 'adversary_0'.*agents=\["):
+        buffers.sample(tt.Transitions(), 2, aligned=True, stack=True)
+    team = {"agents": ["agent_0", "agent_1"], "aligned": True, "stack": True}
+    assert buffers.sample(tt.Transitions(), 5, **team)[0].action_step.action.shape == (5, 2)
+
+
+def test_a_live_dataset_includes_agents_that_join_later():
+    buffers = tt.AgentBuffers()
+    driver = collectors.MultiAgentDriver(lambda: toys.Shifts(SHIFTS), None, buffers)
+    dataset = datasets.sample(buffers, tt.Transitions(), 200, aligned=True)
+    zipped = tf.data.Dataset.zip(dataset, dataset)
+    assert list(buffers) == ["a", "b"]
+    driver.run(40)
+    for (items, info), agents in ((next(iter(dataset)), "abc"), (next(iter(zipped))[0], "ab")):
+        assert sorted(items) == list(agents) and set(info["a"].state.numpy()) == {0, 1, 2, 3}
+    assert next(iter(dataset.map(lambda items, _: len(items)))) == 3

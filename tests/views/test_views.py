@@ -18,6 +18,10 @@ VIEWS = [
     tt.Rollouts(4),
     tt.Steps(2),
     tt.Steps(4),
+    tt.Chunks(2, 3),
+    tt.Chunks(3, 1, pad="zeros"),
+    tt.Sequences(3, 2),
+    tt.Sequences(4, 1, stride=3),
 ]
 
 
@@ -58,7 +62,7 @@ def test_episodes_and_rollouts_of_the_example(source):
 def test_as_dataset_of_the_example():
     items, _ = next(iter(example().as_dataset(9, 3, single_deterministic_pass=True)))
     assert items.observation.numpy().tolist() == [
-        [10, 11, 12], [11, 12, 12], [20, 21, 22], [21, 22, 23]
+        [10, 11, 12], [11, 12, 12], [20, 21, 22], [21, 22, 23], [21, 22, 23]
     ]  # fmt: skip
     assert (items.reward[1, 2], items.discount[1, 2]) == (0, 0)
 
@@ -96,11 +100,11 @@ def test_samples_are_the_twins_items_while_the_ring_turns(seed, disk, priorities
             _, firsts = np.unique(info.ids.reshape(600, -1), axis=0, return_index=True)
             distinct = tf.nest.map_structure(lambda leaf, at=firsts: leaf[at], (items, info))
             assert set(unbatch(*distinct)) == expected, view
-            np.testing.assert_allclose(info.probabilities, 1 / len(expected), rtol=1e-5)
+            np.testing.assert_allclose(info.probabilities, 1 / len(slow.items(view)), rtol=1e-5)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("view", VIEWS, ids=str)
+@pytest.mark.parametrize("view", [*VIEWS, tt.Rollouts(4, stride=3)], ids=str)
 @pytest.mark.parametrize("compression", [None, "gzip"], ids=["indexed", "streamed"])
 def test_buffers_and_files_give_the_twins_items_once(view, compression, tmp_path):
     buffer, slow, _ = twin.filled(1, capacity=400, lanes=3, ticks=500)

@@ -14,7 +14,7 @@ from trajectory_tools.bridge.callbacks import Bookmark
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store.helper import meanwhile
-from trajectory_tools.store.store import Lease, locked
+from trajectory_tools.store.store import Lease, Store, locked
 from trajectory_tools.views.feeds import Feed, Start
 
 BLOCK_BYTES = 16 << 20
@@ -37,7 +37,6 @@ class Cursor:
         self._rows = sum(feed.rows() for feed in feeds)
         self._takes = [feed.start(at.branch(number)) for number, feed in enumerate(feeds)]
         self._is_fixed = all(feed.is_fixed for feed in feeds)
-        self._stores = [store for feed in feeds for store in feed.live]
         self._undrawn = at.position
         self._current: _Block | None = None
         self._upcoming: Callable[[], _Block | None] | None = None
@@ -45,6 +44,11 @@ class Cursor:
         self._has_text = any(leaf.dtype.hasobject for _, leaf in empties)
         self._fitting = 1 if self._has_text else most  # Batches that fit in a block's bytes.
         self._leftovers: collections.deque[tuple[list[Array], Bookmark]] = collections.deque()
+
+    @property
+    def _stores(self) -> list[Store]:
+        """A joint feed's grow as agents join."""
+        return [store for feed in self._feeds for store in feed.live]
 
     def advance(self) -> tuple[list[Array], Bookmark]:
         """A flag for each batch, then every leaf as `[batches, batch, ...]`. No flags end it."""

@@ -16,7 +16,7 @@ from trajectory_tools.schema.rows import JOINT, Block, choose_agents
 from trajectory_tools.store.filters import ALL_EPISODES
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import Store
-from trajectory_tools.views.joint import JointInfo, JointReader
+from trajectory_tools.views.joint import JointInfo, JointReader, check_stacking
 from trajectory_tools.views.reader import Info
 from trajectory_tools.views.view import AnyView, Items, View
 
@@ -66,7 +66,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
             )
             # The agents' nth episodes share an id, if they are added by hand.
             buffer.store.first_episode_id = self._joint.store.first_episode_id
-            self._buffers[agent] = buffer
+            self._buffers[agent], self._joint.store.agents[agent] = buffer, buffer.store
         return self._buffers[agent]
 
     def __contains__(self, agent: object) -> bool:
@@ -103,6 +103,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         *,
         agents: Collection[Hashable] | None = None,
         aligned: Literal[False] = False,
+        stack: Literal[False] = False,
     ) -> tuple[dict[Hashable, Items], dict[Hashable, Info]]: ...
 
     @overload
@@ -113,7 +114,19 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         *,
         agents: Collection[Hashable] | None = None,
         aligned: Literal[True],
+        stack: Literal[False] = False,
     ) -> tuple[dict[Hashable, Items], dict[Hashable, JointInfo]]: ...
+
+    @overload
+    def sample(
+        self,
+        view: View[Items],
+        batch_size: int,
+        *,
+        agents: Collection[Hashable] | None = None,
+        aligned: Literal[True],
+        stack: Literal[True],
+    ) -> tuple[Items, JointInfo]: ...
 
     def sample(
         self,
@@ -122,8 +135,15 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
         *,
         agents: Collection[Hashable] | None = None,
         aligned: bool = False,
-    ) -> tuple[dict[Hashable, Items], dict[Hashable, Info] | dict[Hashable, JointInfo]]:
-        """Draws `(items, info)`, both dicts by agent; if `aligned`, from the same steps for all."""
+        stack: bool = False,
+    ) -> tuple[
+        Items | dict[Hashable, Items], JointInfo | dict[Hashable, Info] | dict[Hashable, JointInfo]
+    ]:
+        """Draws `(items, info)`, both dicts by agent; if `aligned`, from the same steps for all.
+
+        `stack` then puts the agents on one axis in place of the dicts, in the order of `agents`.
+        """
+        check_stacking(aligned, stack)
         known = list(self)
         if not known:
             raise ValueError("the buffers are empty and know no agent yet. Collect first.")
@@ -133,10 +153,10 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
             for agent in chosen:
                 items[agent], infos[agent] = self[agent].sample(view, batch_size)
             return items, infos
-        readers, key = self._joint.store.readers, (view, len(known), *chosen)
+        readers, key = self._joint.store.readers, (view, stack, *chosen)
         if key not in readers:
             stores = {agent: self[agent].store for agent in known}
-            readers[key] = JointReader(self._joint.store, stores, view, ALL_EPISODES, chosen)
+            readers[key] = JointReader(self._joint.store, stores, view, ALL_EPISODES, chosen, stack)
         reader: JointReader = readers[key]
         return reader.draw(whole_number("batch_size", batch_size))
 

@@ -38,6 +38,6 @@ def with_origin(ids: Array, origin: int | Array) -> Array:
 
 def moved(ids: Ids, key: int) -> Ids:
     """Ids with another origin and other numbers, which a `digest` decides. Neighbours stay so."""
-    origins: Ids = (ids >> NUMBER_BITS) ^ key
-    numbers: Ids = (ids + key) & NUMBER_MASK
-    return origins << NUMBER_BITS | numbers
+    origins, numbers = (ids >> NUMBER_BITS) ^ key, (ids + key) & NUMBER_MASK
+    result: Ids = origins << NUMBER_BITS | numbers
+    return result

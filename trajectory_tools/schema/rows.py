@@ -101,7 +101,9 @@ def choose_agents(known: list[Hashable], chosen: Collection[Hashable] | None) ->
         return known
     if not chosen or not set(chosen) <= set(known):
         raise ValueError(f"expected a list of some of the agents {known}, found {chosen!r}")
-    return list(chosen)
+    if isinstance(chosen, set | frozenset):  # Its own order would differ between runs.
+        return [agent for agent in known if agent in chosen]
+    return list(dict.fromkeys(chosen))
 
 
 def label(agent: Hashable) -> str:

@@ -60,7 +60,11 @@ class PagedColumns(Columns):
         super().__init__(layout, capacity=0, given=given)
 
     def packed_for(self, grid: Array) -> tuple[Array, Array]:
-        return self._pages.rows(grids.rows_of(grid))
+        rows, slots = self._pages.rows(grids.rows_of(grid))
+        return rows, slots * rows.shape[1]
+
+    def _packed_rows(self, ids: Array) -> tuple[Array, Array]:
+        return self._pages.rows(ids)
 
 
 class _OnDisk(Column):

@@ -5,7 +5,12 @@ import dataclasses
 
 import numpy as np
 
+from trajectory_tools.schema.rows import ENDS, TERMINAL
 from trajectory_tools.schema.specs import Array
+from trajectory_tools.store.index import RowIndex
+
+SLIDING = -1
+"""In place of a column: the first, but a window that ends at a time limit has many anchors."""
 
 _MOST_BATCHES = 256
 _MOST_IDS = 1 << 17
@@ -66,6 +71,19 @@ class AnchorColumns:
         for drawn in matches:
             drawn.is_updated |= len(drawn.ids) == len(items)
         return columns.pop()
+
+
+def anchors_in(ids: Array, priorities: Array, column: int, index: RowIndex) -> tuple[Array, Array]:
+    """The rows that get a priority, and theirs. Every action of a slid window anchors it."""
+    if column != SLIDING:
+        return ids[:, column], priorities
+    lasts = ids[:, -1]
+    has_slid = (index.at(lasts)["flags"] & (ENDS | TERMINAL) == ENDS) & (lasts >= index.oldest)
+    if not has_slid.any():
+        return ids[:, 0], priorities
+    others = ids[has_slid, 1:-1]
+    repeated = priorities[has_slid].repeat(others.shape[1])
+    return np.append(ids[:, 0], others), np.append(priorities, repeated)
 
 
 def _lines(ids: Array) -> set[tuple[int, ...]]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajectory_tools.schema.arguments import MOST_STEPS
 from trajectory_tools.schema.rows import ACTS, ENDS, HEADLESS, STARTS, TERMINAL
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import filters, sumtree
@@ -27,6 +28,7 @@ from trajectory_tools.store.sumtree import SumTree
 SHORTEN = 10  # At any end, if there is a next observation or none is needed.
 PAD = 11  # Only at a termination.
 WHOLE = 12  # It must: the item is the episode.
+EDGE = 14  # At any end.
 CROSS = 13  # It goes on into the stream's next episode.
 
 _SPARSE = 64  # With fewer anchors than one row in this many, trial and error is too slow.
@@ -38,6 +40,8 @@ class Reach(NamedTuple):
     behind: int
     ahead: int
     at_end: int
+    stride: int = 1  # Only every so many rows of an episode, or with CROSS of a stream, anchor.
+    waits_for_end: bool = False  # Whether only an episode that has ended has items.
 
 
 class Anchors:
@@ -49,6 +53,8 @@ class Anchors:
         self._index, self._priorities = index, priorities
         self._settings = (*reach, episodes.sides(), episodes.workers, episodes.worker)
         self.valid = reserve((sumtree.padded(index.capacity),), np.uint8)
+        self._reach = reach
+        self._phases = reserve((index.capacity if reach.stride > 1 else 0,), np.int32)
         self.count = 0
         self._tally = np.zeros(1, np.int64)
         self._tree: SumTree | None = None
@@ -62,10 +68,14 @@ class Anchors:
             return
         tree, self._tree = self._tree, None  # If this is interrupted, the tree is built anew.
         if self._rows_seen != index.written:
+            if self._reach.stride > 1:
+                arrays = self._phases, index.links, index.entries, index.counters
+                _count_phases(self._rows_seen, self._reach.stride, self._reach.at_end, *arrays)
             changed = _judge(
                 self._rows_seen,
                 *self._settings,
                 tree is not None,
+                self._phases,
                 self.valid,
                 self._tally,
                 index.links,
@@ -144,7 +154,7 @@ def _is_anchor(
         return True
     if not last & ENDS:
         return False
-    return bool(last & TERMINAL) or (at_end == SHORTEN and after > 0)
+    return at_end == EDGE or bool(last & TERMINAL) or (at_end == SHORTEN and after > 0)
 
 
 @inline
@@ -155,15 +165,44 @@ def _link_on(links: Array, slot: int, side: int, at_end: int) -> int:
 
 
 @kernel
+def _count_phases(
+    seen: int,
+    stride: int,
+    at_end: int,
+    phases: Array,
+    links: Array,
+    entries: Array,
+    counters: Array,
+) -> None:
+    """Each new row's position, modulo the stride."""
+    capacity, oldest = len(entries), counters[OLDEST]
+    for row in range(max(seen, oldest), counters[WRITTEN]):
+        slot = row % capacity
+        entry, distance = entries[slot], _link_on(links, slot, BEFORE, at_end)
+        if distance and row - distance >= oldest:
+            position = phases[(row - distance) % capacity] + 1
+        elif at_end == CROSS:
+            position = 0
+        elif entry.flags & HEADLESS or entry.depth == MOST_STEPS:
+            position = entry.step
+        else:
+            position = entry.depth
+        phases[slot] = position % stride
+
+
+@kernel
 def _judge(
     seen: int,
     behind: int,
     ahead: int,
     at_end: int,
+    stride: int,
+    waits_for_end: bool,
     sides: Array,
     workers: int,
     worker: int,
     lists_changes: bool,
+    phases: Array,
     valid: Array,
     tally: Array,
     links: Array,
@@ -175,7 +214,7 @@ def _judge(
     capacity, oldest, written = len(entries), counters[OLDEST], counters[WRITTEN]
     origin = oldest - oldest % capacity
     is_filtered = len(sides) > 0 or workers > 1
-    seen = max(seen, oldest)
+    seen, waits_for_end = max(seen, oldest), waits_for_end or at_end == WHOLE
     changed = [0 for _ in range(0)]
 
     for row in range(seen, written):  # These slots held other rows before.
@@ -196,14 +235,15 @@ def _judge(
             if row == NONE:
                 continue
             last, after, old_rows = entries[slot_of(row, origin, capacity)].flags, 0, 0
-            if at_end == WHOLE and not last & ENDS:
+            if waits_for_end and not last & ENDS:
                 continue
-            while row >= oldest and (old_rows <= ahead or at_end == WHOLE):
+            while row >= oldest and (old_rows <= ahead or waits_for_end):
                 slot = slot_of(row, origin, capacity)
                 entry = entries[slot]
                 has_history = not entry.flags & HEADLESS or entry.depth >= behind
                 if (
                     not valid[slot]
+                    and (stride == 1 or phases[slot] == 0)
                     and _is_anchor(entry.flags, has_history, after, last, ahead, at_end)
                     and (not is_filtered or filters.keeps(entry.episode, sides, workers, worker))
                 ):

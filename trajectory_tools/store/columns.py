@@ -10,7 +10,7 @@ from trajectory_tools.store.native import reserve
 from trajectory_tools.store.scratch_file import ForkGuard
 from trajectory_tools.store.targets import Targets
 
-NO_SLOTS = np.empty(0, np.int64)
+NO_OFFSETS = np.empty(0, np.int64)
 
 
 class Column(abc.ABC):
@@ -112,9 +112,14 @@ class Columns:
         self.packed = reserve((capacity, self.offsets[-1]), np.uint8, directory)
         self.guard = None if directory is None else ForkGuard()
 
+    @property
+    def is_one_array(self) -> bool:
+        """Whether `packed` has every value."""
+        return not self.unpacked and len(self.packed) > 0
+
     def packed_for(self, grid: Array) -> tuple[Array, Array]:
-        """Packed rows that include a grid's, and each cell's slot if that is not the ring's."""
-        return self.packed, NO_SLOTS
+        """Packed rows that include a grid's, and if they are not the ring's, each cell's offset."""
+        return self.packed, NO_OFFSETS
 
     def stage(self, first_id: int, leaves: list[Array]) -> bytes:
         """Writes the unpacked fields, and returns the bytes of the others, field after field."""
@@ -131,17 +136,21 @@ class Columns:
 
     def gather(self, ids: Array, fields: list[int] | None = None) -> list[Array]:
         """The values of these rows, for some fields or all."""
-        slots = ids % len(self.packed)
-        whole_rows = self.packed.take(slots, axis=0) if fields is None else None
+        packed, slots = self._packed_rows(ids)
+        whole_rows = packed.take(slots, axis=0) if fields is None else None
         leaves = []
         for field in range(len(self.sizes)) if fields is None else fields:
             if field in self.unpacked:
                 leaves.append(self.unpacked[field].gather(ids))
                 continue
             span, spec = slice(*self.offsets[field : field + 2]), self.layout.specs[field]
-            raw = self.packed[slots, span] if whole_rows is None else whole_rows[:, span]
+            raw = packed[slots, span] if whole_rows is None else whole_rows[:, span]
             leaves.append(raw.view(spec.dtype).reshape(len(ids), *spec.shape))
         return leaves
+
+    def _packed_rows(self, ids: Array) -> tuple[Array, Array]:
+        """Packed rows that include these, and the slot of each."""
+        return self.packed, ids % len(self.packed)
 
     def release(self, oldest: int) -> None:
         for column in self.unpacked.values():

@@ -101,11 +101,14 @@ class Plan:
         self._lines = _cache_lines(copies)
         self._is_shared = count * sum(one.width * one.size for one in copies) >= _SHARED_BYTES
 
-    def run(self, ring: Ring, grid: Array) -> Any:
+    def run(self, ring: Ring, grid: Array, offsets: Array | None = None) -> Any:
+        """`offsets` say how far each cell's row lies from the ring's, if it is in another ring."""
         size, count = self._size + _ALIGNMENT, len(grid)
         raw = recycled(size) if size >= _SHARED_BYTES else np.empty(size, np.uint8)
-        packed, slots = ring.columns.packed_for(grid)
-        shared = (grid, self._copies, self._lines, packed, slots, ring.index.counters, raw)
+        packed = ring.columns.packed
+        if offsets is None:
+            packed, offsets = ring.columns.packed_for(grid)
+        shared = (grid, self._copies, self._lines, packed, offsets, ring.index.counters, raw)
         if self._is_shared:
             second_half = meanwhile(_gather, count // 2, count, *shared)
             start = min(_gather(0, count // 2, *shared), second_half())
@@ -180,7 +183,7 @@ def _gather(
     copies: Array,
     lines: Array,
     packed: Array,
-    slots: Array,
+    offsets: Array,
     counters: Array,
     raw: Array,
 ) -> int:
@@ -205,10 +208,12 @@ def _gather(
             rows[ready] = 0
             if cell != ABSENT:
                 row = max(cell, ~cell)
-                if np.uintp(row - oldest) >= held:
+                if len(offsets):
+                    rows[ready] = address(packed) + offsets[ready]
+                elif np.uintp(row - oldest) < held:
+                    rows[ready] = address(packed) + slot_of(row, origin, capacity) * row_bytes
+                else:
                     return _NOT_HELD
-                slot = slots[ready] if len(slots) else slot_of(row, origin, capacity)
-                rows[ready] = address(packed) + slot * row_bytes
                 for line in range(len(lines)):
                     prefetch(rows[ready] + lines[line])
             ready += 1

@@ -14,11 +14,12 @@ from trajectory_tools.schema import episode_ids, metadata
 from trajectory_tools.schema.rows import ENDS, FIRST, STARTS, Block, label, unnumbered
 from trajectory_tools.schema.specs import Array, Layout, Nest
 from trajectory_tools.store import step_fields
-from trajectory_tools.store.anchor_columns import AnchorColumns
+from trajectory_tools.store.anchor_columns import AnchorColumns, anchors_in
 from trajectory_tools.store.anchors import Anchors, Reach
 from trajectory_tools.store.columns import Columns
 from trajectory_tools.store.compressed import CompressedColumn, compressible_fields
 from trajectory_tools.store.filters import EpisodeFilter
+from trajectory_tools.store.futures import Futures, Returns
 from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.lookup import Lookup
 from trajectory_tools.store.native import random_state
@@ -26,6 +27,7 @@ from trajectory_tools.store.priorities import Priorities, Prioritized
 from trajectory_tools.store.ring import Ring
 
 MOST_VIEWS = 4096
+_MOST_GAMMAS = 8
 _NEVER = 1 << 62
 _MOST_INDEXED_ROWS = 1 << 30  # Summed over views. Each takes one to three bytes.
 
@@ -64,6 +66,9 @@ class Store:
         self.readers: dict[Hashable, Any] = {}  # For `sample`, which keeps them between calls.
         self._anchors: dict[tuple[Reach, EpisodeFilter], Anchors] = {}
         self._lookup: Lookup | None = None
+        self._futures: Futures | None = None
+        self._returns: dict[float, Returns] = {}
+        self.agents: dict[Hashable, Store] = {}  # Of a live joint stream: all that may join it.
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._leases_end = _NEVER
         self._batch_info, self._batch_lane = unnumbered(np.arange(0)), 0
@@ -178,6 +183,7 @@ class Store:
 
     def _forget(self) -> None:
         self.readers, self._anchors, self._lookup = {}, {}, None
+        self._futures, self._returns = None, {}
         self._batch_info = self._batch_info[:0]
         self._end_leases()
 
@@ -215,6 +221,23 @@ class Store:
             self._lookup = Lookup(self.known_ring().index)
         return self._lookup.find(episodes, steps)
 
+    def futures(self) -> Futures:
+        """Call with the lock held."""
+        if self._futures is None:
+            self._futures = Futures(self.known_ring().index)
+        self._futures.catch_up()
+        return self._futures
+
+    def returns(self, gamma: float) -> Returns:
+        """Call with the lock held."""
+        futures, returns = self.futures(), self._returns.get(gamma)
+        if returns is None:
+            if len(self._returns) == _MOST_GAMMAS:
+                del self._returns[next(iter(self._returns))]
+            returns = self._returns[gamma] = Returns(self.known_ring(), futures, gamma)
+        returns.catch_up()
+        return returns
+
     def update_priorities(self, ids: Array, priorities: Array, column: int | None = None) -> None:
         """`column` is the one of `ids` that holds the anchors, if the caller knows it."""
         if self.settings is None:
@@ -231,10 +254,12 @@ class Store:
             if self.priorities is None:
                 return
             try:
+                ids, priorities = ids.astype(np.int64, copy=False), priorities.astype(np.float64)
                 if ids.ndim == 2:
-                    ids = ids[:, self.anchor_columns.find(ids) if column is None else column]
-                anchors = ids.astype(np.int64, copy=False).ravel()
-                self.priorities.update(anchors, priorities.astype(np.float64).ravel())
+                    column = self.anchor_columns.find(ids) if column is None else column
+                    index = self.known_ring().index
+                    ids, priorities = anchors_in(ids, priorities.ravel(), column, index)
+                self.priorities.update(ids.ravel(), priorities.ravel())
             except ValueError as error:
                 self.refuse(error)
 

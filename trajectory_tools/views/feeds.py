@@ -75,14 +75,15 @@ def each_once(reader: Reader, shuffle: bool) -> Feed:
         ids = reader.ids()
         if shuffle:
             np.random.default_rng([at.seed, at.epoch]).shuffle(ids)
-        return _Pass(reader, ids, at.position).take
+        return _Pass(reader, ids, at).take
 
     return Feed.of(reader, start, reader.count)
 
 
 class _Pass:
-    def __init__(self, reader: Reader, ids: Array, position: int) -> None:
-        self._reader, self._ids, self._total = reader, ids[position:], len(ids)
+    def __init__(self, reader: Reader, ids: Array, at: Start) -> None:
+        self._reader, self._ids, self._total = reader, ids[at.position :], len(ids)
+        self._seed = at.branch(at.epoch).seed
 
     def take(self, positions: Array) -> Batch:
         count = len(positions)
@@ -90,4 +91,6 @@ class _Pass:
             if not self._reader.are_valid(self._ids[:count]).all():
                 self._ids = self._ids[self._reader.are_valid(self._ids)]
             ids, self._ids = self._ids[:count], self._ids[count:]
-            return self._reader.fetch(ids, self._total)
+            return self._reader.fetch(
+                ids, self._total, states_at(self._seed, positions[: len(ids)])
+            )

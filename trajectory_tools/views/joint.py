@@ -1,36 +1,40 @@
 """Joint samples: the same environment steps for every agent.
 
-The view is applied to the joint stream, which has a row for each environment step. Each agent's
-rows are then looked up by (episode, step). A step is drawn only if as many rows are found as the
-joint stream counted, so an evicted or unfinished row never passes for an absence.
+The view is applied to the joint stream, which has a row for each environment step. A step for which
+some agent's rows are not all there is not drawn.
 """
 
 import dataclasses
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from trajectory_tools.schema.rows import ACTS, LAST
+from trajectory_tools.schema.rows import LAST
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.schema.trajectories import Trajectory, Transition
-from trajectory_tools.store.anchors import CROSS, WHOLE, Reach
+from trajectory_tools.store.anchors import WHOLE, Reach
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.gather import Span
-from trajectory_tools.store.grids import ABSENT
 from trajectory_tools.store.index import RowIndex
-from trajectory_tools.store.native import kernel
 from trajectory_tools.store.store import Store, locked
-from trajectory_tools.views.reader import Batch, Reader
+from trajectory_tools.views import stacking
+from trajectory_tools.views.alignment import Alignment, agents_view
+from trajectory_tools.views.chunks import Chunk
+from trajectory_tools.views.reader import Batch, Gathered, Reader
 from trajectory_tools.views.view import AnyView, View
 
 _TRIES = 20
-_CELLS_AT_ONCE = 1 << 20
+_CELLS_AT_ONCE = 1 << 21
 _EPISODES_AT_ONCE = 256
 
 
 class JointInfo(NamedTuple):
-    """What comes with one agent's part of a joint batch. Only the masks differ between agents."""
+    """What comes with one agent's part of a joint batch, or with all of a stacked one.
+
+    When stacked, the fields that differ between agents have an axis of agents, as the items do.
+    """
 
     ids: Array  # Of environment steps, for `AgentBuffers.update_priorities`.
     probabilities: Array
@@ -39,6 +43,9 @@ class JointInfo(NamedTuple):
     present: Array  # [B]: whether the agent has any part in the item.
     state: Any  # The global state, shaped as the view shapes observations; () if there is none.
     next_state: Any  # For `Transitions`; otherwise ().
+    goal: Any = ()  # These three are the agent's own, as in `Info`.
+    goal_distance: Any = ()
+    returns: Any = ()
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -74,88 +81,95 @@ class JointReader(Reader):
         agents: Mapping[Hashable, Store],
         view: AnyView,
         episodes: EpisodeFilter,
-        chosen: Collection[Hashable],
+        chosen: Sequence[Hashable],
+        stack: bool = False,
     ) -> None:
         if joint is None or joint.ring is None:
             raise ValueError(
                 "aligned=True needs to know which rows share an environment step. Give it all the "
                 "AgentBuffers that a MultiAgentDriver filled from several agents, or their files."
             )
-        self._agents = {agent: Reader(store, view) for agent, store in agents.items()}
+        self._agents_view, self._stacks = agents_view(view), stack
+        self._agents = {agent: Reader(store, self._agents_view) for agent, store in agents.items()}
+        numbers = {agent: number for number, agent in enumerate(agents)}
+        self._chosen = {agent: numbers[agent] for agent in chosen}
+        first = self._agents[chosen[0]].store.known_ring().layout
+        self._picks = view.picks(view.field_numbers(first), view.time_axis(1))
         steps_view = dataclasses.replace(view, fields=None)
-        fields = steps_view.field_numbers(next(iter(agents.values())).known_ring().layout)
-        if not isinstance(steps_view.picks(fields, Span(0)), Trajectory | Transition):
+        if not isinstance(self._picks, Trajectory | Transition | Chunk):
             steps_view = _States(steps_view)
         super().__init__(joint, steps_view, episodes)
+        self._looks_ahead = False  # The agents do.
         self.stores = [joint, *agents.values()]
-        self._chosen = chosen
-        self._by_step = self.reach.at_end in (WHOLE, CROSS)  # Columns are environment steps.
+        if stack:
+            stacking.refuse_unequal({agent: self._agents[agent] for agent in chosen})
 
-    def _rows(self, anchors: Array) -> tuple[Array, dict[Hashable, Array]]:
-        """Which anchors have all their agents' rows, and the ids of those rows."""
+    def _lock_all(self) -> AbstractContextManager[None]:
+        """Takes in agents that have joined since. Their rows are needed to tell whole steps."""
+        if len(self.store.agents) > len(self._agents):
+            newcomers = {
+                agent: Reader(store, self._agents_view)
+                for agent, store in list(self.store.agents.items())
+                if agent not in self._agents and store.ring is not None
+            }
+            self.stores += [reader.store for reader in newcomers.values()]
+            self._agents = self._agents | newcomers
+        return locked(self.stores)
+
+    def _aligned(self, anchors: Array) -> Alignment:
         index = self.store.known_ring().index
-        cells = self.view.grid(index, anchors) if self._by_step else anchors[:, None]
-        entries = index.at(np.maximum(cells, 0))
-        missing = np.where(cells >= 0, entries["peers"].astype(np.int64), 0)
-        episodes, steps = entries["episode"].copy(), np.where(cells >= 0, entries["step"], -1)
-        rows = {}
-        for agent, reader in self._agents.items():
-            ids = rows[agent] = reader.store.find(episodes, steps)
-            if self._by_step:
-                missing -= ids != ABSENT
-            else:
-                agent_entries = reader.store.known_ring().index.entries
-                _count_anchors(ids[:, 0], missing[:, 0], agent_entries, reader.anchors().valid)
-        return np.logical_not(missing.any(axis=1)), rows
+        return Alignment.of(index, self.view, anchors, list(self._agents.values()))
 
     def are_valid(self, ids: Array) -> Array:
-        with locked(self.stores):
+        with self._lock_all():
             is_valid = super().are_valid(ids)
             candidates = np.flatnonzero(is_valid)
-            at_once = max(_CELLS_AT_ONCE // (self.reach.ahead + 1), 1)
+            cells = (self.reach.behind + 1 + self.reach.ahead) * len(self._agents)
+            at_once = max(_CELLS_AT_ONCE // cells, 1)
             if self.reach.at_end == WHOLE:
                 at_once = _EPISODES_AT_ONCE
             for start in range(0, len(candidates), at_once):
                 some = candidates[start : start + at_once]
-                is_valid[some], _ = self._rows(ids[some])
+                is_valid[some] = self._aligned(ids[some]).is_complete
             return is_valid
 
     def ids(self) -> Array:
         ids = super().ids()
         return ids[self.are_valid(ids)]
 
+    def count(self) -> int:
+        return len(self.ids())
+
     def draw(self, count: int, random: Array | None = None) -> Batch:
-        with locked(self.stores):
+        with self._lock_all():
             ids, probabilities, weights = self.choose(count, random)
-            is_complete, rows = self._rows(ids)
-            if is_complete.all():
-                return self._assemble(super().read(ids, probabilities, weights), rows)
-            self._draw_again(np.flatnonzero(~is_complete), ids, probabilities, random)
+            alignment = self._aligned(ids)
+            if alignment.is_complete.all():
+                return self._assemble(super().read(ids, probabilities, weights), alignment, random)
+            self._draw_again(np.flatnonzero(~alignment.is_complete), ids, probabilities, random)
             if self.store.settings is not None:
                 beta = self.store.settings.current_beta()
                 weights = (probabilities.min() / probabilities) ** beta
-            return self.read(ids, probabilities, weights)
+            return self.read(ids, probabilities, weights, random)
 
     def _draw_again(
         self, places: Array, ids: Array, probabilities: Array, random: Array | None
     ) -> None:
         """Replaces the anchors in these places with ones that have all their agents' rows."""
         tries, any_was_complete = 0, len(places) < len(ids)
-        has_own_states = random is not None and len(random) > 1
         while len(places):
             tries += 1
             if tries == _TRIES and not any_was_complete and not self._any_can_be_drawn():
                 self.refuse_empty()
-            states = random[places] if random is not None and has_own_states else random
-            ids[places], probabilities[places], _ = self.choose(len(places), states)
-            if random is not None and has_own_states:
+            if random is None or len(random) == 1:
+                ids[places], probabilities[places], _ = self.choose(len(places), random)
+            else:  # Each item goes on with its own state.
+                states = random[places]
+                ids[places], probabilities[places], _ = self.choose(len(places), states)
                 random[places] = states
-            is_complete, _ = self._rows(ids[places])
+            is_complete = self._aligned(ids[places]).is_complete
             any_was_complete |= bool(is_complete.any())
             places = places[~is_complete]
-
-    def count(self) -> int:
-        return len(self.ids())
 
     def _any_can_be_drawn(self) -> bool:
         ids, priorities = self.ids(), self.store.priorities
@@ -171,54 +185,61 @@ class JointReader(Reader):
             f"agent that took part, among {list(self._agents)}. Give the whole source."
         )
 
-    def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
-        _, rows = self._rows(anchors)
-        return self._assemble(super().read(anchors, probabilities, weights), rows)
+    def read(
+        self, anchors: Array, probabilities: Array, weights: Array, random: Array | None = None
+    ) -> Batch:
+        steps = super().read(anchors, probabilities, weights)
+        return self._assemble(steps, self._aligned(anchors), random)
 
-    def _assemble(self, batch: Batch, rows: dict[Hashable, Array]) -> Batch:
+    def _assemble(self, batch: Batch, alignment: Alignment, random: Array | None) -> Batch:
         steps, info = batch
         if isinstance(steps, Transition):
-            state, next_state = steps.time_step.observation, steps.next_time_step.observation
+            states = steps.time_step.observation, steps.next_time_step.observation
         else:
-            state, next_state = steps.observation, ()
-        items, infos = {}, {}
-        for agent in self._chosen:
-            items[agent], mask = self._read_agent(self._agents[agent], rows[agent])
-            present = (rows[agent] != ABSENT).any(axis=1)
-            infos[agent] = JointInfo(
-                info.ids, info.probabilities, info.weights, mask, present, state, next_state
-            )
-        return items, infos
+            states = steps.observation, ()
+        readers = [self._agents[agent] for agent in self._chosen]
+        grids = list(map(alignment.grid, self._chosen.values(), readers))
+        present = alignment.present()[list(self._chosen.values())]
 
-    def _read_agent(self, reader: Reader, ids: Array) -> tuple[Any, Array]:
-        """An absent agent gets zeros, and the step type LAST, which stock agents give no loss."""
-        ring, grid = reader.store.known_ring(), ids
-        if ids.min(initial=0) != ABSENT:
-            if not self._by_step:
-                grid = reader.view.grid(ring.index, ids[:, 0])
-            items, _, mask = reader.gather(ring, grid)
-            return items, mask
-        if not self._by_step:
-            is_present = ids[:, 0] != ABSENT
-            lines = reader.view.grid(ring.index, ids[is_present, 0])
-            grid = np.full((len(ids), lines.shape[1]), ABSENT)
-            grid[is_present] = lines
-        items, found, mask = reader.gather(ring, grid)
+        def finished(gathered: Gathered, present: Array) -> tuple[Any, JointInfo]:
+            items, _, mask, *future = gathered
+            shared = info.ids, info.probabilities, info.weights
+            return items, JointInfo(*shared, mask, present, *states, *future)
+
+        if not self._stacks:
+            pairs = map(finished, self._gather_each(readers, grids, random), present)
+            items, infos = zip(*pairs)
+            return dict(zip(self._chosen, items)), dict(zip(self._chosen, infos))
+        if stacking.can_gather_at_once(readers):
+            gathered = _with_absences(stacking.gather_at_once(readers, grids))
+        else:
+            gathered = stacking.interleave(self._gather_each(readers, grids, random))
+        gathered = stacking.with_agent_axis(gathered, len(readers), self._picks)
+        return finished(gathered, np.ascontiguousarray(present.T))
+
+    def _gather_each(
+        self, readers: list[Reader], grids: list[Array], random: Array | None
+    ) -> list[Gathered]:
+        """All agents get the same random numbers, so their goals lie at one step where they can."""
+        random = self.store.random if random is None else random
+        start, found = random.copy(), []
+        for reader, grid in zip(readers, grids):
+            random[...] = start
+            found.append(_with_absences(reader.gather(reader.store.known_ring(), grid, random)))
+        return found
+
+
+def _with_absences(gathered: Gathered) -> Gathered:
+    """An absent agent has zeros, and the step type LAST, which stock agents give no loss."""
+    items, ids, *_ = gathered
+    if ids.min(initial=0) < 0:
         if isinstance(items, Transition):
-            items.time_step.step_type[found < 0] = items.next_time_step.step_type[found < 0] = LAST
+            items.time_step.step_type[ids < 0] = items.next_time_step.step_type[ids < 0] = LAST
         elif isinstance(items, Trajectory):
-            items.step_type[found < 0] = LAST
-        return items, mask
+            items.step_type[ids < 0] = LAST
+    return gathered
 
 
-@kernel
-def _count_anchors(ids: Array, missing: Array, entries: Array, valid: Array) -> None:
-    """Counts each row that is a valid anchor or a boundary row. The latter is an absence."""
-    for i in range(len(ids)):
-        if ids[i] != ABSENT:
-            slot = ids[i] % len(entries)
-            if entries[slot].flags & ACTS:
-                missing[i] -= valid[slot]
-            else:
-                missing[i] -= 1
-                ids[i] = ABSENT
+def check_stacking(aligned: bool, stack: bool) -> None:
+    if stack and not aligned:
+        raise ValueError("stack=True is for agents at the same steps. Pass aligned=True too.")

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from trajectory_tools.schema.display import counted
+from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import LONE_AGENT, label
-from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.store.anchor_columns import SLIDING
 from trajectory_tools.store.anchors import CROSS, WHOLE, Anchors
 from trajectory_tools.store.filters import ALL_EPISODES, EpisodeFilter
-from trajectory_tools.store.gather import IDS, MASK, Pick, Plan
+from trajectory_tools.store.gather import IDS, MASK, Pick, Plan, Span
 from trajectory_tools.store.native import kernel
 from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store, locked
+from trajectory_tools.views import foresight
 from trajectory_tools.views.view import AnyView, checked_reach
 
 _MOST_PLANS = 256
@@ -26,10 +29,15 @@ class Info(NamedTuple):
     probabilities: Array  # [B]: the chance of drawing each item.
     weights: Array  # [B]: importance weights; 1 without priorities.
     mask: Array  # Shaped like `ids`; false on padding.
+    goal: Any = ()  # With a `Goal`: observations [B].
+    goal_distance: Any = ()  # [B]: the steps from the anchor to its goal.
+    returns: Any = ()  # With `returns=`: shaped like `mask`, and 0 where that is false.
 
 
 Batch = tuple[Any, Any]
 """Items and their info, or a dict of each by agent."""
+Gathered = tuple[Any, ...]
+"""Items, ids and mask; and for a view that looks ahead, the last three fields of `Info`."""
 
 
 class Reader:
@@ -41,6 +49,7 @@ class Reader:
         self.reach = checked_reach(view)
         if self.reach.at_end == CROSS and episodes.splits:
             raise ValueError("Rollouts cross episodes, so they cannot be split by episode")
+        self._looks_ahead = view.waits_for_end
         self._plans: dict[tuple[int, ...], Plan] = {}
 
     def anchors(self) -> Anchors:
@@ -84,36 +93,53 @@ class Reader:
 
     def draw(self, count: int, random: Array | None = None) -> Batch:
         with self.store.lock:
-            return self.read(*self.choose(count, random))
+            return self.read(*self.choose(count, random), random)
 
-    def fetch(self, ids: Array, among: int) -> Batch:
+    def fetch(self, ids: Array, among: int, random: Array | None = None) -> Batch:
         """The items of valid anchors, as if drawn evenly from `among` items."""
         with locked(self.stores):
-            return self.read(ids, *_equal_chances(len(ids), among))
+            return self.read(ids, *_equal_chances(len(ids), among), random)
 
-    def read(self, anchors: Array, probabilities: Array, weights: Array) -> Batch:
+    def read(
+        self, anchors: Array, probabilities: Array, weights: Array, random: Array | None = None
+    ) -> Batch:
+        """`random` is for goals."""
         ring = self.store.known_ring()
-        items, ids, mask = self.gather(ring, self.view.grid(ring.index, anchors))
+        items, ids, *others = self.gather(ring, self.view.grid(ring.index, anchors), random)
         if self.store.settings is not None and ids.ndim == 2 and len(ids):
             self.store.anchor_columns.note(ids, anchor_column(self.view, ids.shape[1]))
-        return items, Info(ids, probabilities, weights, mask)
+        return items, Info(ids, probabilities, weights, *others)
 
-    def gather(self, ring: Ring, grid: Array) -> tuple[Any, Array, Array]:
-        """The items, ids and mask of a grid."""
+    def gather(
+        self, ring: Ring, grid: Array, random: Array | None = None, offsets: Array | None = None
+    ) -> Gathered:
+        """`offsets` say where each cell's row lies, if not all are in this ring."""
         plan = self._plans.get(grid.shape)
         if plan is None:
             if len(self._plans) == _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[grid.shape] = self._plan(ring, grid)
-        items, ids, mask = plan.run(ring, grid)
+            plan = self._plans[grid.shape] = self._plan(ring, grid.shape)
+        if self._looks_ahead:
+            random = self.store.random if random is None else random
+            return foresight.gather(self.view, self.store, plan, grid, self.reach.behind, random)
+        items, ids, mask = plan.run(ring, grid, offsets)
         return self.view.finish(items, ring.index, grid), ids, mask
 
-    def _plan(self, ring: Ring, grid: Array) -> Plan:
-        time_axis = self.view.time_axis(grid.shape[1])
-        anchor_column(self.view, grid.shape[1])
+    def _plan(self, ring: Ring, shape: tuple[int, ...]) -> Plan:
+        (count, columns), anchor = shape, self.reach.behind
+        time_axis = self.view.time_axis(columns)
+        anchor_column(self.view, columns)
         items = self.view.picks(self.view.field_numbers(ring.layout), time_axis)
         picks = items, Pick(0, time_axis, IDS), Pick(0, time_axis, MASK)
-        return Plan(ring, picks, grid.shape, self.reach.behind)
+        if not self._looks_ahead:
+            return Plan(ring, picks, shape, anchor)
+        goals = foresight.picks(self.view, ring.layout, Span(columns - anchor))
+        return Plan(ring, (*picks, goals), (count, columns + 1), anchor)
+
+    def selected_layout(self) -> Layout:
+        """Of the fields that the view keeps."""
+        layout = self.store.known_ring().layout
+        return Layout(map_leaves(layout.specs.__getitem__, self.view.field_numbers(layout)))
 
     def refuse_empty(self) -> NoReturn:
         index = self.store.known_ring().index
@@ -127,9 +153,8 @@ class Reader:
         fix = f"Raise the capacity of {index.capacity:,}" if is_full else "Collect more first"
         if self.store.agent not in (None, LONE_AGENT):
             fix += ", or sample only the other agents with agents=[...]"
-        self.store.refuse(
-            f"no valid item for {self.view}. It needs {self.view.needs()}; {found}. {fix}."
-        )
+        needs = self.view.needs() + ", in an episode that has ended" * self.view.waits_for_end
+        self.store.refuse(f"no valid item for {self.view}. It needs {needs}; {found}. {fix}.")
 
     def _warn_of_outgrown(self) -> None:
         if self.reach.at_end == WHOLE and self.store.known_ring().index.has_outgrown_episodes:
@@ -146,7 +171,7 @@ def anchor_column(view: AnyView, width: int) -> int:
     offset, length = view.time_axis(width)
     if not 0 <= -offset < min(length or 1, width):
         raise ValueError(f"the ids of {view}, of width {width}, do not include its anchor")
-    return -offset
+    return SLIDING if view.slides else -offset
 
 
 @kernel

@@ -1,4 +1,5 @@
 import dataclasses
+from typing import Any, ClassVar
 
 import numpy as np
 import optree
@@ -13,14 +14,15 @@ from trajectory_tools.store.gather import BLANK, REPEAT, ZEROS, Span
 from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.native import kernel
 from trajectory_tools.views import frames, returns
-from trajectory_tools.views.view import Picks, View, pick, step_types_of
+from trajectory_tools.views.goals import ForwardView, Hindsight
+from trajectory_tools.views.view import Picks, pick, step_types_of
 
 _ANCHOR = Span(0)
 _TERMINATES_ON_ACTION = ACTS | ENDS | TERMINAL
 
 
 @dataclasses.dataclass(frozen=True)
-class Transitions(View[Transition]):
+class Transitions(ForwardView[Transition]):
     """TF-Agents `Transition [B]`, from each real action to the observation k steps later.
 
     k is `n_step`, or less at an episode's end. With rewards r and discounts d from the action on:
@@ -38,6 +40,7 @@ class Transitions(View[Transition]):
     history: int | None = None
     pad: Padding = dataclasses.field(default="repeat", kw_only=True)
     join_channels: bool = dataclasses.field(default=False, kw_only=True)
+    takes_hindsight: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +96,26 @@ class Transitions(View[Transition]):
                 observation=pick(rows.observation, Span(next_first, self.history), padding),
             ),
         )
+
+    def relabel(
+        self,
+        items: Transition,
+        picked: tuple[Any, Any],
+        distances: Array,
+        index: RowIndex,
+        grid: Array,
+    ) -> None:
+        """Applies its `Hindsight`, before `finish`. An item with no goal gets the distance 0."""
+        assert isinstance(self.goal, Hindsight)
+        history = self.history or 1
+        if index.has_real_ends:  # What such an action achieved is not known.
+            actions = grid[:, history - 1 : history - 1 + self.n_step]
+            flags = index.at(grids.rows_of(actions))["flags"]
+            distances[((flags & ENDS != 0) & (actions >= 0)).any(axis=1)] = 0
+        has_frame = None
+        if self.pad == "zeros" and history > 1:
+            has_frame = np.stack([grid[:, :history], grid[:, -history:]]) >= 0
+        self.goal.relabel(items, picked, distances > 0, has_frame)
 
     def finish(self, items: Transition, index: RowIndex, grid: Array) -> Transition:
         has_real_ends = index.has_real_ends

@@ -14,9 +14,10 @@ from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, MID, STARTS
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory, Transition
 from trajectory_tools.store import grids
-from trajectory_tools.store.anchors import CROSS, PAD, SHORTEN, WHOLE, Reach
+from trajectory_tools.store.anchors import CROSS, EDGE, PAD, SHORTEN, WHOLE, Reach
 from trajectory_tools.store.gather import BLANK, REPEAT, Pick, Span
 from trajectory_tools.store.index import AFTER, RowIndex
+from trajectory_tools.store.native import kernel
 
 Items = TypeVar("Items")
 Picks: TypeAlias = Pick | Mapping[str, "Picks"] | tuple["Picks", ...] | Trajectory | Transition
@@ -48,9 +49,28 @@ class View(abc.ABC, Generic[Items]):
         """Whether the time axis differs between batches."""
         return self.reach().at_end == WHOLE
 
+    @property
+    def is_by_step(self) -> bool:
+        """Whether, in a joint sample, its columns are steps of the environment."""
+        return self.reach().at_end in (WHOLE, CROSS)
+
+    @property
+    def slides(self) -> bool:
+        """Whether an item at a time limit starts before its anchor, as those of `Steps` do."""
+        return False
+
+    @property
+    def waits_for_end(self) -> bool:
+        return False
+
+    @property
+    def needed_fields(self) -> Sequence[str] | None:
+        """The observation fields that it reads, or None for all."""
+        return self.fields
+
     def grid(self, index: RowIndex, anchors: Array) -> Array:
         """The ids of the rows that each anchor reaches. The anchors are column `behind`."""
-        behind, ahead, at_end = self.reach()
+        behind, ahead, at_end, *_ = self.reach()
         if at_end == WHOLE:
             ahead = grids.longest_episode(index, anchors) - 1
         return grids.spread(index, anchors, behind, ahead, cross=at_end == CROSS)
@@ -82,9 +102,16 @@ class View(abc.ABC, Generic[Items]):
         rows: Trajectory = layout.unflatten(range(len(layout.specs)))
         if self.fields is None:
             return rows
-        names = [nests.path_name(layout.paths[i][1:]) for i in layout.under("observation")]
-        nests.selected(names, self.fields)
-        return rows._replace(observation=nests.select(rows.observation, self.fields))
+        return rows._replace(observation=observed_fields(layout, self.fields))
+
+
+def observed_fields(layout: Layout, fields: Sequence[str] | None) -> Any:
+    """The observation, or these parts of it, with each field's number in place of its value."""
+    observation = layout.unflatten(range(len(layout.specs))).observation
+    if fields is None:
+        return observation
+    nests.selected((nests.path_name(path) for path, _ in nests.walk(observation)), fields)
+    return nests.select(observation, fields)
 
 
 AnyView = View[Any]
@@ -101,7 +128,7 @@ def checked_reach(view: AnyView) -> Reach:
             "them, under @dataclasses.dataclass(frozen=True)."
         )
     reach = view.reach()
-    if not isinstance(reach, Reach) or reach.at_end not in (SHORTEN, PAD, WHOLE, CROSS):
+    if not isinstance(reach, Reach) or reach.at_end not in (SHORTEN, PAD, EDGE, WHOLE, CROSS):
         raise TypeError(
             f"{name}.reach must return a Reach, with at_end one of the constants in "
             f"store/anchors.py, found {reach!r}"
@@ -110,6 +137,8 @@ def checked_reach(view: AnyView) -> Reach:
         whole_number("behind", reach.behind, least=0, most=MOST_STEPS),
         whole_number("ahead", reach.ahead, least=0),
         reach.at_end,
+        whole_number("stride", reach.stride),
+        bool(reach.waits_for_end or view.waits_for_end),
     )
 
 
@@ -121,6 +150,22 @@ def pick(fields: Any, span: Span, mode: int = REPEAT) -> Any:
 def step_types_of(flags: Array) -> Array:
     """Step types as learners read them, for whom LAST means a row with no action."""
     return np.where(flags & ACTS == 0, LAST, np.where(flags & STARTS, FIRST, MID))
+
+
+def mask_front(items: Trajectory, grid: Array) -> Trajectory:
+    """Makes the padding before an episode's start LAST rows, which stock agents give no loss."""
+    if isinstance(items, Trajectory):
+        _mask_front(items.step_type, items.next_step_type, grid)
+    return items
+
+
+@kernel
+def _mask_front(step_type: Array, next_step_type: Array, grid: Array) -> None:
+    for line in range(len(grid)):
+        for column in range(grid.shape[1]):
+            if grid[line, column] >= 0:
+                break
+            step_type[line, column], next_step_type[line, column] = LAST, FIRST
 
 
 def _show_real_ends(items: Trajectory, index: RowIndex, grid: Array, anchor: int) -> None:

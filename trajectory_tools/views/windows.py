@@ -4,11 +4,12 @@ from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.anchors import SHORTEN, Reach
 from trajectory_tools.store.gather import BLANK, REPEAT, Span
-from trajectory_tools.views.view import Picks, View, pick
+from trajectory_tools.views.goals import ForwardView
+from trajectory_tools.views.view import Picks, pick
 
 
 @dataclasses.dataclass(frozen=True)
-class Windows(View[Trajectory]):
+class Windows(ForwardView[Trajectory]):
     """`Trajectory [B, length]`: the history that ends on each real action.
 
     Before its episode's start, a window repeats the first row or, with `pad="zeros"`, is zero.

@@ -58,10 +58,9 @@ def read(files: list[str], options: ReadOptions, search: Search) -> Contents:
         else:
             agent = agents_by_folder.get(paths.name(folder), paths.name(folder))
         by_agent.setdefault(agent, []).append(shard)
-    return Contents(
-        {agent: ShardSeries(found, options.last_rows) for agent, found in by_agent.items()},
-        metadata,
-    )
+    agents = sorted(by_agent, key=lambda agent: runs.stream_number(by_agent[agent][0].path))
+    series = {agent: ShardSeries(by_agent[agent], options.last_rows) for agent in agents}
+    return Contents(dict(series), metadata)
 
 
 def _visit(run: Run, salvage: bool, metadata: dict[str, Any]) -> dict[str, Hashable]:

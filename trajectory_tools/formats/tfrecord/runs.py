@@ -40,6 +40,12 @@ def writer_of(relative: str) -> str | None:
     return next(filter(None, match.groups()), "")
 
 
+def stream_number(shard: str) -> int:
+    """Streams are numbered as they first come, so this gives agents the order of their source."""
+    match = re.search(r"(\d{5,7})-\d{5,7}\.[^/]*$", shard)
+    return 0 if match is None else int(match[1])
+
+
 def in_doubt(claim: str) -> set[str]:
     """A mark that is half written counts for nothing: its files are only made after it."""
     found = set()
