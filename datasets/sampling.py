@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Collection, Hashable, Sequence
 
 import tensorflow as tf
@@ -182,6 +183,11 @@ class _Request:
             self._workers = self.context.num_input_pipelines
             self._worker = self.context.input_pipeline_id
         checked_reach(self.view)
+        if not isinstance(self.memory_budget, numbers.Real) or not self.memory_budget >= 0:
+            found = self.memory_budget
+            raise ValueError(
+                f"memory_budget must be a number of bytes such as 2e9, found {found!r}"
+            )
         check_stacking(self.aligned, self.stack)
         if self.start and self.shuffle and self.seed is None:
             raise ValueError("start= resumes the batches that a seed decides. Pass seed= too.")

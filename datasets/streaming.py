@@ -88,7 +88,11 @@ def feed(
 
     made = Feed.of(reader(1), start, None if order.is_endless else count)
     return dataclasses.replace(
-        made, refuse_empty=refuse_empty, rows=lambda: series.rows, is_fixed=True, is_streamed=True
+        made,
+        refuse_empty=refuse_empty,
+        facts=lambda: (series.rows, size, made.facts()),
+        is_fixed=True,
+        is_streamed=True,
     )
 
 

@@ -141,8 +141,31 @@ def test_a_pass_over_other_rows_is_not_resumed(tmp_path):
     next(iterator)
     buffer.add_episode(twin.stack(twin.episode(30, [1], True)))
     tf.train.Checkpoint(iterator=iterator).read(path)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="began over 7 rows.*now has 9"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="cannot be resumed.*source's rows"):
         next(iterator)
+
+
+def test_a_stream_with_another_budget_is_not_resumed(folder, tmp_path):
+    iterator = iter(made("streamed pass", folder))
+    next(iterator)
+    path = tf.train.Checkpoint(iterator=iterator).write(tmp_path / "saved")
+    other = iter(made("streamed pass", folder, memory_budget=30_000))
+    tf.train.Checkpoint(iterator=other).read(path)  # The first has not moved on.
+    with pytest.raises(tf.errors.InvalidArgumentError, match="memory_budget"):
+        next(other)
+
+
+def test_the_epoch_survives_a_look_ahead_past_its_end(folder, tmp_path):
+    def epochs():
+        batches = datasets.single_pass(folder / "plain", VIEW, 200, shuffle=True, seed=1)
+        assert len(batches) == 3
+        return iter(batches.map(lambda items, info: (items, info)).prefetch(4).repeat())
+
+    iterator, restored = epochs(), epochs()
+    taken(iterator, 5)
+    path = tf.train.Checkpoint(iterator=iterator).write(tmp_path / "saved")
+    tf.train.Checkpoint(iterator=restored).read(path)
+    assert taken(restored, 12) == taken(iterator, 12)
 
 
 def test_rows_of_a_buffer_resume(tmp_path):

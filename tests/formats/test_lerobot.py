@@ -267,3 +267,10 @@ def test_images_in_the_table_and_beside_it(tmp_path, version):
     assert np.array_equal(
         rows_of(tt.Files(path, image_size=(10, 30))).observation["png"][-1], small
     )
+
+
+def test_an_export_never_replaces_it(tmp_path):
+    files = tt.Files(plain(tmp_path))
+    with pytest.raises(FileExistsError, match="could not be written again"):
+        tt.export(files, tmp_path, overwrite=True)
+    assert len(tt.load(tmp_path)) == 3

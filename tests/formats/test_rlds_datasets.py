@@ -126,3 +126,38 @@ def test_salvage_leaves_out_each_kind_of_bad_episode(tmp_path):
         assert items.observation.mean(axis=(1, 2, 3, 4)).tolist() == [2, 7]
     numbers = tt.episode_table(files)["id"] & NUMBER_MASK  # These decide splits.
     assert numbers.tolist() == (ids[[1, 6]] & NUMBER_MASK).tolist()
+
+
+def test_a_frame_that_cannot_be_decoded_is_named_and_does_not_jam_the_iterator(tmp_path):
+    steps = {
+        "observation": np.zeros((30, 400, 400, 3), np.uint8),
+        "action": np.ones(30, np.float32),
+    }
+    feature = tfds.features.Image(shape=(400, 400, 3), encoding_format="jpeg")
+    (shard,) = their_rlds(tmp_path, steps, observation=feature).glob("*.tfrecord*")
+    stored = tf.train.Example.FromString(next(records.read(str(shard)))[0])
+    frames = stored.features.feature["steps/observation"].bytes_list.value
+    frames[7] = frames[7][:100]
+    shard.write_bytes(records.frame([stored.SerializeToString()]))
+    batches = datasets.sample(tmp_path, tt.Windows(1), 18, seed=0, memory_budget=0)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="00000.*observation.*salvage=True"):
+        list(batches.take(20))
+    assert len(list(batches.ignore_errors().take(20))) == 20
+
+
+def test_shards_of_another_template_are_watched_for_changes(tmp_path):
+    (shard,) = numbered(tmp_path, [1]).glob("*.tfrecord*")
+    shard.replace(tmp_path / "test.00000")
+    info = tmp_path / "dataset_info.json"
+    edited = info.read_text().replace("{DATASET}-{SPLIT}.{FILEFORMAT}-", "{SPLIT}.")
+    info.write_text(edited)
+    assert numbers_in(tmp_path, memory_budget=0) == [1]
+    (other,) = numbered(tmp_path.with_suffix(".other"), [7]).glob("*.tfrecord*")
+    other.replace(tmp_path / "test.00000")
+    assert numbers_in(tmp_path, memory_budget=0) == [7]
+
+
+def test_shards_that_have_no_splits_refuse_one(tmp_path):
+    tt.export(example(), tmp_path)
+    with pytest.raises(ValueError, match="no splits.*datasets.split"):
+        tt.Files(tmp_path, split="train[:95%]")

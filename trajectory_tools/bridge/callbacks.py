@@ -9,6 +9,7 @@ flag is in memory that both sides share, and is cleared before the shutdown begi
 """
 
 import atexit
+import collections
 import math
 import secrets
 import threading
@@ -36,6 +37,7 @@ class Cursor(Protocol):
 class _Open(NamedTuple):
     cursor: Cursor
     is_open: Array
+    opener: object
 
 
 _cursors: dict[int, _Open] = {}  # By the ticket that TensorFlow holds for each.
@@ -52,7 +54,8 @@ def dataset(
     does not reach, which would run maps in parallel and so hold elements that go stale.
     """
     carried = [tf.TensorSpec([], tf.bool), tf.TensorSpec([None], tf.int64)]
-    debugged: list[object] = []  # Debug mode runs these functions eagerly, and keeps nothing alive.
+    # Debug mode runs these functions eagerly, and keeps nothing that they make alive.
+    states, inner_datasets = collections.deque[Array](maxlen=4), []
 
     def call(state: Array) -> list[Array]:
         _calls_under_way.append(None)
@@ -65,7 +68,7 @@ def dataset(
         is_open, state = flag_and_state
         if tf.executing_eagerly():
             arrays = call(state.numpy())
-            debugged.append(arrays[1])
+            states.append(arrays[1])
             outputs = tuple(map(tf.convert_to_tensor, arrays))
         else:
             outputs = tf.cond(
@@ -81,7 +84,7 @@ def dataset(
         made = turns.take_while(first).concatenate(_waiting(turns))
         made = shape(made.map(plain(lambda _, *outputs: outputs)))
         if tf.executing_eagerly():
-            debugged.append(made)
+            inner_datasets.append(made)
         return made
 
     return tf.data.Dataset.from_tensors(0).flat_map(plain(elements))
@@ -134,7 +137,9 @@ def _advance(open_at: Callable[[Bookmark], Cursor], state: Array) -> list[Array]
     """The state is a ticket and a bookmark. A ticket is good for one call, so a state that comes
     from a checkpoint finds no cursor, and opens one. A cursor goes when its ticket does."""
     ticket, *bookmark = state.tolist() or [0]
-    found = _cursors.get(ticket) or _Open(open_at(bookmark), shared((), True))
+    found = _cursors.get(ticket)
+    if found is None or found.opener is not open_at:
+        found, ticket = _Open(open_at(bookmark), shared((), True), open_at), 0
     arrays, bookmark = found.cursor.advance()
     _cursors.pop(ticket, None)
     ticket = secrets.randbits(63)

@@ -11,7 +11,7 @@ import optree
 
 from trajectory_tools.bridge import callbacks
 from trajectory_tools.bridge.callbacks import Bookmark
-from trajectory_tools.schema import nests
+from trajectory_tools.schema import episode_ids, nests
 from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store.helper import meanwhile
 from trajectory_tools.store.store import Lease, Store, locked
@@ -19,6 +19,12 @@ from trajectory_tools.views.feeds import Feed, Start
 
 BLOCK_BYTES = 16 << 20
 _START_SECONDS = 1.0
+
+
+def fingerprint(feeds: list[Feed], batch_size: int) -> int:
+    """Tells whether a bookmark is of the same pass. Endless feeds can go on from any."""
+    facts = [feed.facts() for feed in feeds if feed.count is not None]
+    return episode_ids.digest(facts, batch_size) if facts else 0
 
 
 class _Block(Lease):
@@ -34,7 +40,7 @@ class Cursor:
     def __init__(self, feeds: list[Feed], at: Start, most: int, overlaps: bool) -> None:
         """A block has up to `most` batches. If it `overlaps`, the next is drawn meanwhile."""
         self._feeds, self._at, self._most, self._overlaps = feeds, at, most, overlaps
-        self._rows = sum(feed.rows() for feed in feeds)
+        self._fingerprint = fingerprint(feeds, at.batch_size)
         self._takes = [feed.start(at.branch(number)) for number, feed in enumerate(feeds)]
         self._is_fixed = all(feed.is_fixed for feed in feeds)
         self._undrawn = at.position
@@ -75,7 +81,7 @@ class Cursor:
         return self.advance()
 
     def _bookmark(self, position: int) -> Bookmark:
-        return [self._at.seed, self._at.epoch, position, self._rows]
+        return [self._at.seed, self._at.epoch, position, self._fingerprint]
 
     def _next(self) -> _Block:
         """Draws less far ahead while the buffer changes too fast for the batches to be used."""
@@ -103,7 +109,12 @@ class Cursor:
         for store in self._stores if self._most > 1 else ():
             store.lease(block)
         positions = np.arange(block.position, block.position + count * self._at.batch_size)
-        batches: list[Any] = [take(positions) for take in self._takes]
+        try:
+            batches: list[Any] = [take(positions) for take in self._takes]
+        except (OSError, ValueError):
+            if self._is_fixed:  # It would fail in the same way for ever.
+                self._undrawn += len(positions)
+            raise
         self._undrawn += len(positions)
         block.parts = [optree.tree_leaves(batch) for batch in batches]
         if self._has_text:  # Only now is the size of its strings known.

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from trajectory_tools.bridge import callbacks, sized
 from trajectory_tools.bridge.callbacks import Bookmark, plain
-from trajectory_tools.bridge.cursor import BLOCK_BYTES, Cursor
+from trajectory_tools.bridge.cursor import BLOCK_BYTES, Cursor, fingerprint
 from trajectory_tools.bridge.tensors import spec_like
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.specs import Array
@@ -106,12 +106,12 @@ class _Opener:
         if not bookmark:
             seed = secrets.randbits(62) if self._seed is None else self._seed
             return Start(seed, next(self._epochs), self._position, self._batch_size)
-        seed, epoch, position, rows = bookmark
-        found = sum(feed.rows() for feed in self._feeds)
-        if self._feeds[0].count is not None and found != rows:
+        seed, epoch, position, saved = bookmark
+        if saved != fingerprint(self._feeds, self._batch_size):
             raise ValueError(
-                f"this pass began over {rows:,} rows, and the source now has {found:,}, so it "
-                "cannot be resumed. Restore the source as it was, or start a new pass."
+                "this pass cannot be resumed: its source's rows, its view, its batch size, its "
+                "workers or the memory_budget of its stream have changed. Make them as they were, "
+                "or start a new pass."
             )
         self._epochs = itertools.count(epoch + 1)
         return Start(seed, epoch, position, self._batch_size)

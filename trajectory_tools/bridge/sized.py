@@ -22,14 +22,17 @@ def renewed(dataset: Any, latest: Callable[[], Any]) -> tf.data.Dataset:
 
 
 class _Dataset(DatasetWrapper):
+    """The commonest transformations return one of these again."""
+
     def __init__(
         self,
         dataset: Any,
         length: Callable[[], int] | None,
         latest: Callable[[], Any] = lambda: None,
+        repeated: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(dataset)
-        self.length, self._latest = length, latest
+        self.length, self._latest, self._repeated = length, latest, repeated
 
     def __iter__(self) -> Any:
         latest = self._latest()
@@ -41,23 +44,31 @@ class _Dataset(DatasetWrapper):
         return tf.constant(self.length(), tf.int64)
 
     def map(self, *args: Any, **keywords: Any) -> Any:
-        return self._then(
-            lambda dataset: tf.data.Dataset.map(dataset, *args, **keywords), self.length
-        )
+        return self._one_for_one(lambda source: tf.data.Dataset.map(source, *args, **keywords))
 
     def prefetch(self, *args: Any, **keywords: Any) -> Any:
-        return self._then(
-            lambda dataset: tf.data.Dataset.prefetch(dataset, *args, **keywords), self.length
-        )
+        return self._one_for_one(lambda source: tf.data.Dataset.prefetch(source, *args, **keywords))
 
     def take(self, *args: Any, **keywords: Any) -> Any:
-        return self._then(
-            lambda dataset: tf.data.Dataset.take(dataset, *args, **keywords).prefetch(0), None
-        )
+        def taken(source: Any) -> Any:
+            return tf.data.Dataset.take(source, *args, **keywords).prefetch(0)
 
-    def _then(self, transform: Callable[[Any], Any], length: Callable[[], int] | None) -> Any:
+        return _Dataset(taken(self), None, self._latest_through(taken))
+
+    def repeat(self, *args: Any, **keywords: Any) -> Any:
+        """Goes before any look-ahead. Once that has passed an epoch's end, a checkpoint would hold
+        no bookmark, and so lose count of the epochs."""
+        return (self._repeated or super().repeat)(*args, **keywords)
+
+    def _one_for_one(self, transform: Callable[[Any], Any]) -> Any:
+        def repeated(*args: Any, **keywords: Any) -> Any:
+            return transform(self.repeat(*args, **keywords))
+
+        return _Dataset(transform(self), self.length, self._latest_through(transform), repeated)
+
+    def _latest_through(self, transform: Callable[[Any], Any]) -> Callable[[], Any]:
         def latest() -> Any:
             source = self._latest()
             return None if source is None else transform(source)
 
-        return _Dataset(transform(self), length, latest)
+        return latest

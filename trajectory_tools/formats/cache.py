@@ -144,22 +144,27 @@ def _entry(key: Key, write: Callable[[Draft], Any]) -> Entry:
             if found := _current(path, key):
                 return found
             _remove_unused()
-            file = stack.enter_context(open(f"{path}.partial", "wb"))
+            file = open(f"{path}.partial", "w+b")  # noqa: SIM115
         except OSError as error:
             message = f"nothing can be cached ({error}). Set {FOLDER_VARIABLE} to another folder."
             warnings.warn(message, stacklevel=2)
             return Entry(_written(tempfile.TemporaryFile(), key, write), path)
         stack.callback(filesystem.remove, file.name)
-        _written(file, key, write).close()
-        os.replace(file.name, path)
-        return Entry(open(path, "rb"), path)
+        made = Entry(_written(file, key, write), path)
+        with contextlib.suppress(FileNotFoundError):  # The cache has been deleted meanwhile.
+            os.replace(file.name, path)
+        return made
 
 
 def _written(file: IO[bytes], key: Key, write: Callable[[Draft], Any]) -> IO[bytes]:
     draft = Draft(file)
-    summary = json.dumps([key.version, write(draft)]).encode()
-    file.write(draft.add([summary]).tobytes())
-    file.flush()
+    try:
+        summary = json.dumps([key.version, write(draft)]).encode()
+        file.write(draft.add([summary]).tobytes())
+        file.flush()
+    except BaseException:
+        file.close()
+        raise
     return file
 
 

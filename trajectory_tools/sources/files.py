@@ -55,6 +55,8 @@ class Files:
             raise ValueError(f'last_rows must be "filler" or "real", found {last_rows!r}')
         if not isinstance(path, str | os.PathLike | list | tuple):
             raise TypeError(f"expected a buffer, a path or a list of paths, found {path!r}")
+        if field_names(fields) == ():
+            raise ValueError("fields names no field. Leave it out to keep them all.")
         given = [path] if isinstance(path, str | os.PathLike) else path
         self._patterns = [paths.resolve(one) for one in given]
         self.options = ReadOptions(
@@ -99,8 +101,8 @@ class Files:
         if self.options.image_size and not has_images:
             found_specs = display.part(self.series[self.agents[0]].layout, "observation")
             raise ValueError(
-                f"image_size needs an observation field that is an image [H, W, C], found "
-                f"{found_specs}. Leave it out."
+                "image_size needs an observation field that is an image [H, W, C], and those "
+                f"read are {found_specs}. Leave it out."
             )
 
     def _selected(self, agent: Hashable, series: Series) -> Series:

@@ -39,7 +39,7 @@ class Part:
         """Of a path, only the observation fields that are `needed` have to be readable."""
         if not isinstance(source, Part | Files | Saveable | Mapping):
             if options.fields is None:
-                options = options._replace(fields=needed)
+                options = options._replace(fields=needed or None)
             return cls(Files(source, **options._asdict()))
         refuse_options(options)
         if isinstance(source, Part):

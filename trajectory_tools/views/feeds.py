@@ -37,7 +37,7 @@ class Feed:
     count: Callable[[], int] | None  # Of its items, unless it is endless.
     is_ragged: bool  # Whether the time axis differs between batches.
     refuse_empty: Callable[[], None]  # Raises the error for a source with no item.
-    rows: Callable[[], int]  # How many its source holds.
+    facts: Callable[[], object]  # What, beside a `Start`, decides the order of a pass.
     live: Sequence[Store] = ()  # The stores whose changes put drawn batches out of date.
     is_fixed: bool = False  # Whether its source never changes.
     is_streamed: bool = False  # Whether it must be read to be counted, or to start further on.
@@ -50,11 +50,11 @@ class Feed:
             if reader.episodes.workers == 1:  # One worker's share of a pass may be empty.
                 reader.refuse_empty()
 
-        def rows() -> int:
-            return sum(map(len, reader.stores))
+        def facts() -> object:
+            return list(map(len, reader.stores)), reader.reach, reader.episodes
 
         empty = reader.fetch(NO_IDS, 0)
-        return cls(start, empty, count, reader.view.is_ragged, refuse_empty, rows)
+        return cls(start, empty, count, reader.view.is_ragged, refuse_empty, facts)
 
 
 def endless(reader: Reader, is_seeded: bool) -> Feed:

@@ -7,6 +7,8 @@ from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats.folder_format import FolderFormat
 from trajectory_tools.formats.format import WriteRequest, load_json
 
+TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
 
 class DatasetInfo(NamedTuple):
     """What `dataset_info.json` says."""
@@ -27,6 +29,19 @@ class DatasetInfo(NamedTuple):
             raise ValueError(f"{file} does not name its dataset's files") from None
 
 
+def _shard_pattern(info: DatasetInfo, split: str) -> str:
+    """Matches the names that a split's template gives, and those of the usual one."""
+    meanings = {"DATASET": re.escape(info.name), "SPLIT": re.escape(split), "FILEFORMAT": r"\w+"}
+    meanings |= {"SHARD_X_OF_Y": r"\d+(-of-\d+)?", "SHARD_INDEX": r"\d+", "NUM_SHARDS": r"\d+"}
+    patterns = []
+    for template in {TEMPLATE, str(info.splits[split].get("filepathTemplate") or TEMPLATE)}:
+        parts = re.split(r"\{(\w+)\}", template)  # Every second is a placeholder's name.
+        parts[::2] = map(re.escape, parts[::2])
+        parts[1::2] = (meanings.get(name, name) for name in parts[1::2])
+        patterns.append("".join(parts))
+    return "|".join(patterns)
+
+
 class Rlds(FolderFormat):
     name = "rlds"
     is_read_only = False
@@ -39,9 +54,8 @@ class Rlds(FolderFormat):
 
     def files_of(self, path: str) -> list[str]:
         info = DatasetInfo.of(path)
-        splits = "|".join(map(re.escape, info.splits))
-        shards = rf"{re.escape(info.name)}-({splits})\.\w+-\d+(-of-\d+)?"
-        pattern = re.compile(rf"(features|dataset_info|metadata)\.json|{shards}")
+        shards = [_shard_pattern(info, split) for split in info.splits]
+        pattern = re.compile("|".join([r"(features|dataset_info|metadata)\.json", *shards]))
         return [
             paths.join(path, name) for name in filter(pattern.fullmatch, filesystem.names(path))
         ]

@@ -9,7 +9,7 @@ import tensorflow_datasets as tfds
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import episodic
-from trajectory_tools.formats.rlds import DatasetInfo, writing
+from trajectory_tools.formats.rlds import TEMPLATE, DatasetInfo, writing
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.arguments import MOST_ROWS
 from trajectory_tools.schema.specs import Array
@@ -63,7 +63,7 @@ def chosen(info: DatasetInfo, expression: str | None) -> dict[str, Array]:
     masks = {name: np.zeros(_total(info, name), bool) for name in info.splits}
     if expression in masks:
         return {expression: ~masks[expression]}
-    template = writing.shard_template(".", writing.TEMPLATE, "whole")
+    template = writing.shard_template(".", TEMPLATE, "whole")
     try:
         splits = [
             tfds.core.SplitInfo(name, _counts(info, name), 0, template.replace(split=name))
@@ -107,7 +107,7 @@ def of_split(folder: str, info: DatasetInfo, split: str, salvage: bool) -> list[
         )
     if not sum(counts):
         raise ValueError(f"{file}: the split {split!r} has no episode")
-    template = info.splits[split].get("filepathTemplate") or writing.TEMPLATE
+    template = info.splits[split].get("filepathTemplate") or TEMPLATE
     listed = writing.shard_template(".", template, info.name, split).sharded_filenames(len(counts))
     present = set(filesystem.names(folder))
     prefix = f"{info.name}-{split}.tfrecord"

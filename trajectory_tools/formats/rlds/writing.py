@@ -12,6 +12,7 @@ from trajectory_tools.formats import episode_export, episodic
 from trajectory_tools.formats.episode_export import Export
 from trajectory_tools.formats.episodic import Episode
 from trajectory_tools.formats.format import OURS, Format, WriteRequest
+from trajectory_tools.formats.rlds import TEMPLATE
 from trajectory_tools.formats.rlds.features import FLAGS, STANDARD_FIELDS, Steps
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema import metadata, nests
@@ -21,7 +22,6 @@ from trajectory_tools.schema.rows import ACTS, ENDS, STARTS, TERMINAL
 from trajectory_tools.schema.specs import Array, Layout, Spec
 from trajectory_tools.store import step_fields
 
-TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 shard_template = functools.partial(tfds.core.ShardedFileTemplate, filetype_suffix="tfrecord")
 _NAME = "trajectories"
 

@@ -87,4 +87,7 @@ class ByteRanges(Container):
         try:
             self._field.decode(stored, targets)
         except (ValueError, zlib.error) as error:
-            raise ValueError(f"{self.path}: field {self._field.key!r}: {error}") from None
+            raise ValueError(
+                f"{self.path}: field {self._field.key!r}: {error}. In an RLDS dataset, "
+                "salvage=True leaves out such episodes."
+            ) from None

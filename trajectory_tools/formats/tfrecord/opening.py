@@ -18,6 +18,11 @@ from trajectory_tools.schema.rows import JOINT, LONE_AGENT
 
 
 def read(files: list[str], options: ReadOptions, search: Search) -> Contents:
+    if options.split is not None:
+        raise ValueError(
+            f"{files[0]} is a TFRecord shard, and those have no splits. Leave out split=, and "
+            "divide the episodes with datasets.split."
+        )
     strangers = search.strangers(files)
     if strangers:
         warnings.warn(
