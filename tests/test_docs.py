@@ -63,3 +63,13 @@ def test_the_demo_runs(tmp_path):
     printed = run(tmp_path, sys.executable, ROOT / "examples/demo.py", "--rounds", "3")
     assert len(re.findall(r"(random|trained|cloned) +-\d+", printed)) == 3
     assert (tmp_path / "build/demo/returns.png").stat().st_size > 5000
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [("hindsight", "--bits 12 --rounds 50"), ("chunked_imitation", "--episodes 200 --steps 500")],
+)
+def test_an_example_learns(script, options, tmp_path):
+    printed = run(tmp_path, sys.executable, ROOT / f"examples/{script}.py", *options.split())
+    without, learnt = map(int, re.findall(r"(\d+)% of goals", printed))
+    assert without < 20 and learnt > 70

@@ -5,7 +5,7 @@ import numpy as np
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.grids import ABSENT
 from trajectory_tools.store.index import OLDEST, WRITTEN, RowIndex
-from trajectory_tools.store.native import inline, kernel, reserve, scramble
+from trajectory_tools.store.native import address, inline, kernel, prefetch, reserve, scramble
 
 
 class Lookup:
@@ -49,14 +49,20 @@ def _insert(start: int, stop: int, table: Array, entries: Array) -> None:
 
 @kernel
 def _find(episodes: Array, steps: Array, table: Array, entries: Array, counters: Array) -> Array:
-    oldest = counters[OLDEST]
-    found = np.full(len(episodes), ABSENT)
+    """Each loop fetches from memory what the next one reads."""
+    oldest, capacity = counters[OLDEST], len(entries)
+    origin, found = oldest - oldest % capacity, np.empty(len(episodes), np.int64)
     for i in range(len(episodes)):
-        at = _home(episodes[i], steps[i], len(table))
+        found[i] = _home(episodes[i], steps[i], len(table))
+        prefetch(address(table) + 4 * found[i])
+    for i in range(len(episodes)):
+        prefetch(address(entries) + entries.itemsize * (table[found[i]] - 1))
+    for i in range(len(episodes)):
+        at, found[i] = found[i], ABSENT
         while table[at]:
             slot = table[at] - 1
             if entries[slot].episode == episodes[i] and entries[slot].step == steps[i]:
-                row = oldest + (slot - oldest) % len(entries)
+                row = origin + slot if origin + slot >= oldest else origin + slot + capacity
                 found[i] = row if row < counters[WRITTEN] else ABSENT
                 break
             at = (at + 1) & (len(table) - 1)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import hashlib
+import itertools
 import mmap
 import os
 import pathlib
@@ -24,6 +25,8 @@ from trajectory_tools.store import scratch_file
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
 _HUGE_PAGES_FROM = 4 << 20
+_STAGGER, _MOST_STAGGER = 67 * 64, 1 << 16
+_reservations = itertools.count()
 _MOST_SPARE_BYTES = 128 << 20
 _spare: collections.deque[Any] = collections.deque(maxlen=3)
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -66,13 +69,14 @@ def inline(function: F) -> F:
 def reserve(shape: tuple[int, ...], dtype: Any, directory: str | None = None) -> Array:
     """Zeros that take memory only once written to, or that live in a file in `directory`."""
     size = max(int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize, 1)
-    if directory is None:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-        if size >= _HUGE_PAGES_FROM and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-            memory.madvise(mmap.MADV_HUGEPAGE)  # Random reads otherwise wait on page tables.
-    else:
-        memory = scratch_file.mapped(directory, size)
-    return np.ndarray(shape, dtype, memory)
+    if directory is not None:
+        return np.ndarray(shape, dtype, scratch_file.mapped(directory, size))
+    # Agents are read at the same slots. Staggered, those do not compete for one set of the cache.
+    offset = next(_reservations) * _STAGGER % _MOST_STAGGER
+    memory = mmap.mmap(-1, offset + size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    if size >= _HUGE_PAGES_FROM and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        memory.madvise(mmap.MADV_HUGEPAGE)  # Random reads otherwise wait on page tables.
+    return np.ndarray(shape, dtype, memory, offset)
 
 
 def recycled(size: int) -> Array:
