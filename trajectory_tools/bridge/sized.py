@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from trajectory_tools.bridge import unbatching
 from trajectory_tools.bridge.internals import DatasetWrapper
 
 
@@ -21,8 +22,26 @@ def renewed(dataset: Any, latest: Callable[[], Any]) -> tf.data.Dataset:
     return _Dataset(dataset, dataset.length, latest)
 
 
+def _kept(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of tf.data's, whose result is still one of our datasets."""
+
+    def kept(self: "_Dataset", *args: Any, **keywords: Any) -> Any:
+        return _Dataset(method(self, *args, **keywords), None)
+
+    return kept
+
+
 class _Dataset(DatasetWrapper):
     """The commonest transformations return one of these again."""
+
+    # These may stand between a dataset and the `unbatch` of TF-Agents' `PPOLearner`.
+    batch = _kept(tf.data.Dataset.batch)
+    cache = _kept(tf.data.Dataset.cache)
+    filter = _kept(tf.data.Dataset.filter)
+    shuffle = _kept(tf.data.Dataset.shuffle)
+    skip = _kept(tf.data.Dataset.skip)
+    with_options = _kept(tf.data.Dataset.with_options)
+    unbatch = _kept(unbatching.unbatch)
 
     def __init__(
         self,
@@ -58,7 +77,7 @@ class _Dataset(DatasetWrapper):
     def repeat(self, *args: Any, **keywords: Any) -> Any:
         """Goes before any look-ahead. Once that has passed an epoch's end, a checkpoint would hold
         no bookmark, and so lose count of the epochs."""
-        return (self._repeated or super().repeat)(*args, **keywords)
+        return _Dataset((self._repeated or super().repeat)(*args, **keywords), None)
 
     def _one_for_one(self, transform: Callable[[Any], Any]) -> Any:
         def repeated(*args: Any, **keywords: Any) -> Any:
