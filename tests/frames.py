@@ -67,7 +67,9 @@ def fill(buffers, ticks=41, seed=0, lanes=3):
 
 
 def pair(capacity=60, **options):
-    buffers = [tt.ReplayBuffer(capacity=capacity, compress=x, **options) for x in (True, False)]
+    buffers = [
+        tt.ReplayBuffer(capacity=capacity, seed=0, compress=x, **options) for x in (True, False)
+    ]
     fill(buffers)
     return buffers
 

@@ -33,9 +33,9 @@ def episode(start, rewards, terminated):
     return [*rows, row(LAST, start + len(rewards), FIRST)]
 
 
-def example(**options):
+def example(seed=0, **options):
     """The stream of the manual: episode A terminates, and episode B is truncated."""
-    buffer = tt.ReplayBuffer(capacity=100, **options)
+    buffer = tt.ReplayBuffer(capacity=100, seed=seed, **options)
     for one in episode(10, [1, 2], True) + episode(20, [3, 4, 5], False):
         buffer.add_batch(stack([one]))
     return buffer
@@ -59,7 +59,7 @@ def filled(seed, capacity, lanes, ticks, longest=6, cuts=True, **options):
     """A buffer and its twin, given the same random rows."""
     random = np.random.default_rng(seed)
     streams = [random_stream(random, lane, longest, cuts) for lane in range(lanes)]
-    buffer, twin = tt.ReplayBuffer(capacity=capacity, **options), Twin(capacity)
+    buffer, twin = tt.ReplayBuffer(capacity=capacity, seed=seed, **options), Twin(capacity)
 
     def advance(count):
         for _ in range(count):

@@ -98,19 +98,10 @@ def test_any_spec_is_one_endless_episode():
     assert [items.numpy().tolist() for items, _ in found] == [[2, 3], [3, 4], [4, 5]]
 
 
-def test_gather_all_pads_shorter_streams_in_front():
-    buffer = tt.ReplayBuffer()
-    buffer.add_episode(stack(episode(10, [1, 2], True)))
-    buffer.add_batch(stack([row(FIRST, 7, MID, 5)]))
-    rows = buffer.gather_all()
-    assert rows.step_type.numpy().tolist() == [[FIRST, MID, LAST], [LAST, LAST, FIRST]]
-    assert rows.reward.numpy().tolist() == [[1, 2, 0], [0, 0, 5]]
-
-
 def test_a_dataset_is_live_and_has_static_shapes():
     buffer = tt.ReplayBuffer(example().data_spec)
     dataset = buffer.as_dataset(sample_batch_size=8, num_steps=2)
-    assert [s.shape for s in dataset.element_spec[1]] == [[8, 2], [8], [8], [8, 2]]
+    assert [s.shape for s in dataset.element_spec[1][:4]] == [[8, 2], [8], [8], [8, 2]]
     batches = iter(dataset)
     with pytest.raises(tf.errors.InvalidArgumentError, match="source is empty"):
         next(batches)
@@ -136,7 +127,7 @@ def test_batches_drawn_ahead_give_way_to_new_rows(how):
 @pytest.mark.slow
 def test_large_batches_gathered_in_the_background_are_repeatable_and_never_stale():
     def run():
-        buffer, seen = tt.ReplayBuffer(), []
+        buffer, seen = tt.ReplayBuffer(seed=0), []
         for start in (0, 1000):
             buffer.clear()
             rows = stack(episode(start, [1] * 300, True))

@@ -109,7 +109,7 @@ def test_tf_data_tf_function_export_and_load(tmp_path):
 @pytest.mark.slow
 def test_joint_samples_and_the_state(tmp_path):
     def collected(compress):
-        buffers = tt.AgentBuffers(40, compress=compress)
+        buffers = tt.AgentBuffers(40, seed=0, compress=compress)
         env = collectors.make_env(lambda: simple_spread_v4.parallel_env(N=7), state=True)
         collectors.MultiAgentDriver(env, None, buffers, seed=0).run(60)
         return buffers

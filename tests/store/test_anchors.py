@@ -19,7 +19,7 @@ def test_many_views_in_rotation_keep_their_indexes():
 
 
 def test_rare_anchors_are_drawn_evenly_without_a_pass_over_the_rows():
-    buffer = tt.ReplayBuffer(capacity=1000)
+    buffer = tt.ReplayBuffer(capacity=1000, seed=0)
     with mock.patch.object(anchors.Anchors, "ids", side_effect=AssertionError):
         for number in range(12):
             buffer.add_episode(stack(episode(1000 * number, [1] * 199, True)))

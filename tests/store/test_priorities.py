@@ -41,7 +41,7 @@ def test_items_are_drawn_in_proportion(view):
 
 
 def test_frequencies_hold_after_ten_million_updates():
-    buffer = tt.ReplayBuffer(capacity=1001, priorities=tt.Prioritized(alpha=1))
+    buffer = tt.ReplayBuffer(capacity=1001, seed=0, priorities=tt.Prioritized(alpha=1))
     buffer.add_episode(stack(episode(0, [1] * 1000, True)))
     buffer.sample(tt.Transitions(), 1)
     random = np.random.default_rng(0)
@@ -56,7 +56,7 @@ def test_frequencies_hold_after_ten_million_updates():
 
 
 def test_new_rows_get_the_highest_priority_and_old_ids_are_ignored():
-    buffer = tt.ReplayBuffer(capacity=4, priorities=tt.Prioritized(alpha=1))
+    buffer = tt.ReplayBuffer(capacity=4, seed=0, priorities=tt.Prioritized(alpha=1))
     for start in (0, 10):
         buffer.add_episode(stack(episode(start, [1], True)))
     buffer.update_priorities([0, 2], [9.0, 1.0])
@@ -104,7 +104,7 @@ def drawn_anchors(buffer):
 
 
 def long_episode(**options):
-    buffer = tt.ReplayBuffer(priorities=tt.Prioritized(), **options)
+    buffer = tt.ReplayBuffer(seed=0, priorities=tt.Prioritized(), **options)
     buffer.add_episode(stack(episode(0, [1] * 40, True)))
     return buffer
 

@@ -111,7 +111,7 @@ def test_returns_have_the_shape_and_precision_of_rewards():
 
 def goal_episodes(**options):
     """The achieved goal is twice the row's number, and the desired one is never reached."""
-    buffer = tt.ReplayBuffer(**options)
+    buffer = tt.ReplayBuffer(**{"seed": 0} | options)
     for start in (100, 200):
         rows = stack(episode(start, [-1] * 6, False))
         achieved = np.float32(rows.observation)[:, None].repeat(2, axis=1) * 2

@@ -13,7 +13,7 @@ SHIFTS = {"a": (0, 4), "b": (0, 2), "c": (1, 3)}
 
 
 def collected(capacity=1000, steps=120, **options):
-    buffers = tt.AgentBuffers(capacity, **options)
+    buffers = tt.AgentBuffers(capacity, seed=0, **options)
     driver = collectors.MultiAgentDriver(
         collectors.make_env(lambda: toys.Shifts(SHIFTS), 3), None, buffers
     )
@@ -133,7 +133,7 @@ def test_sequences_and_windows_at_a_time_limit_line_up_by_step(capacity):
             truncated = dict.fromkeys(seen, self.time == 4)
             return seen, rewards, {a: over[a] and not truncated[a] for a in seen}, truncated, infos
 
-    buffers = tt.AgentBuffers(capacity)
+    buffers = tt.AgentBuffers(capacity, seed=0)
     collectors.MultiAgentDriver(lambda: Limited(SHIFTS), None, buffers).run(40)
     for view, starts in ((tt.Sequences(3, 1, stride=2), {0, 1}), (tt.Steps(6), {0})):
         items, info = buffers.sample(view, 200, aligned=True)

@@ -31,7 +31,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
     def __init__(
         self,
         capacity: float = 100_000,
-        seed: int | None = 0,
+        seed: int | None = None,
         *,
         priorities: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,

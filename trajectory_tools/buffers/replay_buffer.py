@@ -1,8 +1,8 @@
 """`ReplayBuffer`: one agent's experience, behind TF-Agents' interface and ours."""
 
 import os
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, overload
 
 import numpy as np
 import tensorflow as tf
@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from trajectory_tools.bridge import in_graph, pipeline
 from trajectory_tools.bridge.tensors import tensor_specs
+from trajectory_tools.buffers import gathering, preprocessing
 from trajectory_tools.buffers.saveable import Saveable
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.nests import map_leaves
-from trajectory_tools.schema.rows import FIRST, LAST, LONE_AGENT
+from trajectory_tools.schema.rows import LONE_AGENT
 from trajectory_tools.schema.specs import Layout, Nest, SpecNest, as_array
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.priorities import Prioritized
@@ -31,18 +32,24 @@ class ReplayBuffer(Saveable):
     Args:
         data_spec: The spec of one row. Without it, the first rows set it.
         capacity: Rows, boundary rows included. Memory is committed as they come.
-        seed: For `sample`, and for datasets that have no seed of their own.
+        seed: For `sample`, and for datasets that have no seed of their own. Without it, the
+            buffer takes fresh entropy.
         priorities: A `Prioritized`, for proportional prioritised replay.
         directory: Keeps the rows in a memory-mapped scratch file there, not in RAM.
         compress: Keeps fields of 1 KiB or more, such as frames, losslessly compressed.
         agent: A name for error messages and exports.
     """
 
+    # What programs read of TF-Agents' buffers.
+    device = "cpu:*"
+    scope = "ReplayBuffer"
+    stateful_dataset = True
+
     def __init__(
         self,
         data_spec: SpecNest | None = None,
         capacity: float = 100_000,
-        seed: int | None = 0,
+        seed: int | None = None,
         *,
         priorities: Prioritized | None = None,
         directory: str | os.PathLike[str] | None = None,
@@ -80,8 +87,17 @@ class ReplayBuffer(Saveable):
         """The number of rows as a tensor; `len(buffer)` gives an int."""
         return in_graph.read(lambda: np.int64(len(self)), np.int64(0), free_axes=0)
 
-    def add_batch(self, rows: Trajectory | Nest) -> None:
-        """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`."""
+    def add_batch(
+        self, items: Trajectory | Nest | None = None, *, rows: Trajectory | Nest | None = None
+    ) -> None:
+        """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`.
+
+        `items` is TF-Agents' name for them, and `rows` is ours.
+        """
+        if (items is None) == (rows is None):
+            raise TypeError("add_batch takes one batch of rows, as in add_batch(trajectory)")
+        if rows is None:
+            rows = items
         if tf.executing_eagerly():
             self.store.add_batch(rows)
         else:
@@ -136,22 +152,62 @@ class ReplayBuffer(Saveable):
         sample_batch_size: int | None = None,
         num_steps: int | None = None,
         num_parallel_calls: int | None = None,
+        sequence_preprocess_fn: Callable[[Trajectory], Trajectory | Nest] | bool | None = None,
         single_deterministic_pass: bool = False,
     ) -> tf.data.Dataset:
         """TF-Agents' dataset of `(items, info)`, over the `Steps(num_steps)` view.
 
-        `num_parallel_calls` is accepted for its sake; batches are drawn in order.
+        `sequence_preprocess_fn` gets all that is held of an episode, as tensors `[T, ...]`, and
+        returns as many rows. The windows are cut from those. A bool in its place is
+        `single_deterministic_pass`, as in `TFUniformReplayBuffer`. `num_parallel_calls` is accepted
+        for TF-Agents' sake; batches are drawn in order.
         """
-        reader = Reader(self.store, Steps(num_steps))
+        function = sequence_preprocess_fn
+        if isinstance(function, bool):
+            function, single_deterministic_pass = None, function or single_deterministic_pass
+        if function is not None and not callable(function):
+            raise TypeError(
+                "the fourth argument is sequence_preprocess_fn: expected a function or None, "
+                f"found {function!r}. Pass single_deterministic_pass by its name."
+            )
+        reader_type = Reader if function is None else preprocessing.EpisodeReader
+        reader = reader_type(self.store, Steps(num_steps))
         if single_deterministic_pass:
-            return pipeline.dataset(feeds.each_once(reader, shuffle=False), sample_batch_size)
-        return pipeline.dataset(feeds.endless(reader, is_seeded=False), sample_batch_size)
+            feed = feeds.each_once(reader, shuffle=False)
+        else:
+            feed = feeds.endless(reader, is_seeded=False)
+        if function is None:
+            return pipeline.dataset(feed, sample_batch_size)
+        return preprocessing.dataset(feed, sample_batch_size, function)
+
+    @overload
+    def get_next(
+        self,
+        sample_batch_size: int | None = None,
+        num_steps: int | None = None,
+        time_stacked: Literal[True] = True,
+    ) -> tuple[Trajectory, Info]: ...
+
+    @overload
+    def get_next(
+        self,
+        sample_batch_size: int | None = None,
+        num_steps: int | None = None,
+        time_stacked: bool = True,
+    ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]: ...
 
     def get_next(
-        self, sample_batch_size: int | None = None, num_steps: int | None = None
-    ) -> tuple[Trajectory, Info]:
-        """One batch of `as_dataset`, as tensors."""
-        reader = Reader(self.store, Steps(num_steps))
+        self,
+        sample_batch_size: int | None = None,
+        num_steps: int | None = None,
+        time_stacked: bool = True,
+    ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]:
+        """One batch of `as_dataset`, as tensors.
+
+        Unless `time_stacked`, the items, `info.ids` and `info.mask` are tuples of `num_steps`.
+        """
+        view = Steps(num_steps)
+        reader = Reader(self.store, view)
         size = 1 if sample_batch_size is None else whole_number("batch_size", sample_batch_size)
 
         def shaped(leaf: tf.Tensor) -> tf.Tensor:
@@ -160,30 +216,24 @@ class ReplayBuffer(Saveable):
             return tf.ensure_shape(leaf, (size, *leaf.shape[1:]))
 
         batch = in_graph.read(lambda: reader.draw(size), reader.fetch(feeds.NO_IDS, 0), free_axes=1)
-        items, info = tf.nest.map_structure(shaped, batch)
+        items, info = batch
+        if not time_stacked and view.length is not None:
+            items, ids, mask = (_by_step(nest) for nest in (items, info.ids, info.mask))
+            info = info._replace(ids=ids, mask=mask)
+        items, info = tf.nest.map_structure(shaped, (items, info))
         return items, info
 
     def gather_all(self) -> Trajectory:
-        """Every row as tensors `[streams, T, ...]`, oldest first.
+        """The rows as tensors `[lines, T, ...]` with no padding, for an on-policy agent's `train`.
 
-        Shorter streams are padded in front with boundary rows of reward 0 and discount 0, which
-        PPO and REINFORCE give no weight.
+        Streams that are equally long and uncut are a line each, oldest row first. Otherwise the
+        episodes are laid end to end, and each unfinished one ends a line. If several such lines
+        cannot be made equally long, they lose boundary rows and then, with a warning, their front.
         """
         example, _ = Reader(self.store, Rollouts(1)).fetch(feeds.NO_IDS, 0)
-        rows: Trajectory = in_graph.read(self._gather_all, example, free_axes=2)
-        return rows
-
-    def _gather_all(self) -> Any:
-        with self.store.lock:
-            ring = self.store.known_ring()
-            if not len(ring):
-                self.store.refuse("the buffer is empty. Collect first.")
-            streams = ring.index.streams()
-            width = max(map(len, streams))
-            grid = np.array([np.append(np.full(width - len(ids), ~ids[0]), ids) for ids in streams])
-            rows, _, mask = Reader(self.store, Rollouts(width)).gather(ring, grid)
-        if isinstance(rows, Trajectory):
-            rows.step_type[~mask], rows.next_step_type[~mask] = LAST, FIRST
+        rows: Trajectory = in_graph.read(
+            lambda: gathering.gather_all(self.store), example, free_axes=2
+        )
         return rows
 
     def stores(self) -> dict[Hashable, Store]:
@@ -196,3 +246,9 @@ class ReplayBuffer(Saveable):
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} of {self.capacity:,} rows>"
+
+
+def _by_step(nest: Any) -> tuple[Any, ...]:
+    """A nest of `[B, T, ...]` as T nests of `[B, ...]`."""
+    columns = [tf.unstack(leaf, axis=1) for leaf in tf.nest.flatten(nest)]
+    return tuple(tf.nest.pack_sequence_as(nest, leaves) for leaves in zip(*columns))

@@ -27,6 +27,7 @@ def from_arrays(
     timeouts: ArrayLike | None = None,
     episode_ends: ArrayLike | None = None,
     next_observations: Nest | None = None,
+    seed: int | None = None,
 ) -> ReplayBuffer:
     """A buffer that just holds N actions, each with the observation that it was taken on.
 
@@ -42,6 +43,7 @@ def from_arrays(
         next_observations: What each action led to. Without them, the last action of an episode
             that did not terminate starts no transition. Where one is not the observation that
             follows it, the episode is truncated, with a warning.
+        seed: That of the buffer.
     """
     actions = _arrays("actions", actions, count=None)
     count = len(next(nests.walk(actions))[1])
@@ -81,7 +83,7 @@ def from_arrays(
         row_info["flags"] |= frame.flags
         return Block(layout, layout.flatten(rows), row_info, "episodes")
 
-    buffer = ReplayBuffer(capacity=count if after is None else count + len(ends))
+    buffer = ReplayBuffer(capacity=count if after is None else count + len(ends), seed=seed)
     for episodes in entries.batches(ends, batch_size):
         buffer.store.add_block(block_of(episodes))
     return buffer

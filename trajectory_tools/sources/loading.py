@@ -18,7 +18,7 @@ def load(
     path: Files | Location,
     *,
     capacity: float | None = None,
-    seed: int | None = 0,
+    seed: int | None = None,
     priorities: Prioritized | None = None,
     directory: str | os.PathLike[str] | None = None,
     compress: bool = False,
