@@ -2,17 +2,22 @@
 
 from trajectory_tools.datasets.filtering import filter_episodes
 from trajectory_tools.datasets.mixing import mix
-from trajectory_tools.datasets.moments import Statistics, normalizer, statistics
+from trajectory_tools.datasets.moments import Statistics, statistics
+from trajectory_tools.datasets.normalizing import Normalizer, normalizer
 from trajectory_tools.datasets.sampling import rows, sample, single_pass
 from trajectory_tools.datasets.splitting import split
+from trajectory_tools.datasets.statistics_files import load_statistics, save_statistics
 
 __all__ = [
+    "Normalizer",
     "Statistics",
     "filter_episodes",
+    "load_statistics",
     "mix",
     "normalizer",
     "rows",
     "sample",
+    "save_statistics",
     "single_pass",
     "split",
     "statistics",
