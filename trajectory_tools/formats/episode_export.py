@@ -80,12 +80,17 @@ class Export:
         return ValueError(f"{label(self.agent)}field {path_name(path)!r}: {reason}")
 
     def episodes(
-        self, fits: Callable[[Episode], bool] = lambda _: True
+        self, fits: Callable[[Episode], bool] = lambda _: True, flags_gaps: bool = False
     ) -> Iterator[tuple[Episode, bool]]:
-        """Each episode that fits the format, and whether it opens a group."""
+        """Each episode that fits the format, and whether it opens a group.
+
+        A gap in a stream starts another. With `flags_gaps`, a gap between an end and a start
+        is marked by BREAK instead, so that a selection does not take a group for each episode.
+        """
         most_rows = min(self.series.rows // _GROUPS, _GROUP_BYTES // self.layout.row_bytes)
         for chain in self.series.chains(whole_streams=True):
             follows, rows_in_group, streams_before = False, 0, len(self.groups)
+            has_ended = False
             for block in each_episode(chain):
                 leaves = [
                     leaf.astype(spec.dtype, copy=False)
@@ -97,7 +102,9 @@ class Export:
                 if not fits(episode):
                     follows = False
                     continue
-                if flags[0] & BREAK or not follows:
+                if flags_gaps and follows and has_ended and flags[0] & STARTS:
+                    episode.flags[0] |= flags[0] & BREAK
+                elif flags[0] & BREAK or not follows:
                     self.groups.append([])
                 opens_group = not self.groups[-1] or rows_in_group > most_rows
                 if opens_group:
@@ -105,7 +112,7 @@ class Export:
                     rows_in_group = 0
                 self.groups[-1][-1] += 1
                 rows_in_group += block.size
-                follows = True
+                follows, has_ended = True, bool(flags[-1] & ENDS)
                 yield episode, opens_group
             self._cut_streams += range(streams_before, len(self.groups) - 1)
 

@@ -18,7 +18,7 @@ from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema import metadata, nests
 from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path
-from trajectory_tools.schema.rows import ACTS, ENDS, STARTS, TERMINAL
+from trajectory_tools.schema.rows import ACTS, STARTS, TERMINAL, WRITERS_FLAGS
 from trajectory_tools.schema.specs import Array, Layout, Spec
 from trajectory_tools.store import step_fields
 
@@ -42,7 +42,7 @@ def _write(export: Export) -> None:
 
     shards: list[str] = []
     size, episode_fields = 0, _EpisodeFields()
-    for episode, opens_group in export.episodes():
+    for episode, opens_group in export.episodes(flags_gaps=True):
         # `TERMINAL` records `is_terminal` as it was exported, so that an edit shows.
         follows_stop = np.append(False, step_fields.stops(layout, episode.leaves)[:-1])
         flags = episode.flags.copy()
@@ -172,7 +172,7 @@ def restored(
 ) -> Episode:
     """An episode of our own export. Where RLDS's flags have been edited, they win over ours."""
     exported = steps[OURS]["flags"]
-    flags = exported & (ACTS | STARTS | ENDS)
+    flags = exported & WRITERS_FLAGS
     leaves = [
         nests.value_at(steps, places[field]) if spec.size else spec.zeros((len(flags),))
         for field, spec in enumerate(layout.specs)
