@@ -6,9 +6,11 @@ from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.formats.series import Series
 from trajectory_tools.sources import loading
 from trajectory_tools.sources.file_series import FileSeries
+from trajectory_tools.sources.mapped_files import UncachedSeries
 from trajectory_tools.store import encoded
 from trajectory_tools.store.store import Store
 
+OnDisk = FileSeries | UncachedSeries
 ROW_OVERHEAD = 64  # The row index, and the ids of the items waiting.
 _MOST_DECODED_AT_FIRST = 256 << 20  # About a second's worth of JPEG images.
 
@@ -17,7 +19,7 @@ def bytes_in_memory(series: Series) -> int:
     return series.rows * (series.layout.row_bytes + ROW_OVERHEAD) + series.most_text_bytes()
 
 
-def stores(found: Mapping[Hashable, FileSeries], budget: float) -> dict[Hashable, Store] | None:
+def stores(found: Mapping[Hashable, OnDisk], budget: float) -> dict[Hashable, Store] | None:
     """Stores of all the rows, whose values take no more than `budget`. None if they must stream.
 
     The rows get the same ids whether they are loaded or indexed, and so a seed the same batches.
@@ -48,7 +50,7 @@ def _slow_bytes(series: Series) -> int:
     )
 
 
-def _indexed(agent: Hashable, series: FileSeries) -> Store:
+def _indexed(agent: Hashable, series: OnDisk) -> Store:
     ring = series.indexed()
     store = Store(ring.index.capacity, seed=None, agent=agent)
     store.adopt(ring)

@@ -10,13 +10,18 @@ import tensorflow as tf
 from trajectory_tools.bridge import pipeline, sized
 from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.datasets import placement, streaming
-from trajectory_tools.datasets.mixing import Mixture, mixed
+from trajectory_tools.datasets.mixed_feed import mixed
+from trajectory_tools.datasets.mixing import Mixture
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
+from trajectory_tools.formats.series import Series
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import JOINT, choose_agents
 from trajectory_tools.sources.files import Files
+from trajectory_tools.sources.filtered_series import FilteredSeries
+from trajectory_tools.sources.mapped_files import MappedFiles
 from trajectory_tools.sources.source import Part, Source, refuse_options
+from trajectory_tools.store.anchors import CROSS
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.store import Store
 from trajectory_tools.views import feeds
@@ -29,7 +34,7 @@ MEMORY_BUDGET = 2 << 30
 
 
 def sample(
-    source: Source | Part | Mixture,
+    source: Source | Mixture,
     view: AnyView,
     batch_size: int,
     seed: int | None = None,
@@ -49,7 +54,7 @@ def sample(
     """An endless dataset of random `(items, info)`. For several agents both are dicts by agent.
 
     Args:
-        source: A buffer, files, or the result of `split` or `mix`. A buffer's later rows are seen.
+        source: A buffer, files, a part of either, or a mixture. A buffer's later rows are seen.
         view: What an item is.
         batch_size: Items a batch.
         seed: Makes every iterator yield the same. Without it a buffer's own random state is used.
@@ -68,23 +73,23 @@ def sample(
     if not isinstance(source, Mixture):
         return request.of_one(source, options, batch_size)
     refuse_options(options)
-    request.memory_budget /= max(sum(isinstance(part.whole, Files) for part in source.parts), 1)
-    by_source = [request.feeds(part) for part in source.parts]
-    has_agents = any(len(part.agents) > 1 for part in source.parts)
+    parts = [component.part for component in source.components]
+    request.memory_budget /= max(sum(part.files is not None for part in parts), 1)
+    by_source = [request.feeds(part) for part in parts]
+    has_agents = any(len(part.agents) > 1 for part in parts)
     if not has_agents:  # Their names do not matter.
         by_source = [{None: feed} for found in by_source for feed in found.values()]
     if any(found.keys() != by_source[0].keys() for found in by_source):
         names = [list(found) for found in by_source]
         raise ValueError(f"the sources of a mixture have different agents: {names}")
     mixtures = {
-        agent: mixed([found[agent] for found in by_source], source.weights)
-        for agent in by_source[0]
+        agent: mixed(source, [found[agent] for found in by_source], agent) for agent in by_source[0]
     }
     return request.dataset(mixtures, has_agents, batch_size)
 
 
 def single_pass(
-    source: Source | Part,
+    source: Source,
     view: AnyView,
     batch_size: int,
     shuffle: bool = False,
@@ -137,7 +142,7 @@ def rows(
     Where the next stream starts in mid-episode, the `next_step_type` before it contradicts its
     first row, so that `filter_episodes` does not join the two.
     """
-    found = Part.all_of(
+    found = Part.of(
         source, ReadOptions(salvage, last_rows, split, fields, image_size)
     ).agents_series()
     if agent is not None:
@@ -160,6 +165,13 @@ def rows(
         blocks = series.dataset(check)
         made[name] = blocks.unbatch() if size is None else blocks.rebatch(size)
     return tf.data.Dataset.zip(made) if len(made) > 1 else next(iter(made.values()))
+
+
+def _has_rows(series: Series, episodes: EpisodeFilter) -> bool:
+    """The answer is the same for every worker."""
+    if episodes.chosen:
+        series = FilteredSeries(series, episodes._replace(workers=1, worker=0))
+    return series.rows > 0
 
 
 @dataclasses.dataclass
@@ -192,9 +204,7 @@ class _Request:
         if self.start and self.shuffle and self.seed is None:
             raise ValueError("start= resumes the batches that a seed decides. Pass seed= too.")
 
-    def of_one(
-        self, source: Source | Part, options: ReadOptions, batch_size: int
-    ) -> tf.data.Dataset:
+    def of_one(self, source: Source, options: ReadOptions, batch_size: int) -> tf.data.Dataset:
         part = Part.of(source, options, self.view.needed_fields if self.agents is None else None)
         made = self.dataset(self.feeds(part), len(part.agents) > 1, batch_size)
         if not self.aligned or self.agents is not None or not isinstance(source, AgentBuffers):
@@ -217,16 +227,25 @@ class _Request:
     def feeds(self, part: Part) -> dict[Hashable, Feed]:
         """A feed for each agent, or one for all."""
         episodes = part.episodes._replace(workers=self._workers, worker=self._worker)
-        if isinstance(part.whole, Files):
+        if episodes.leaves_gaps and self.view.reach().at_end == CROSS:
+            raise ValueError(
+                "Rollouts cross episodes, so they cannot be split or selected by episode. Draw "
+                "them from tt.load(part), whose streams stop wherever an episode was left out."
+            )
+        if not isinstance(part.whole, dict):
             return self._of_files(part.whole, episodes)
         chosen = choose_agents(part.agents, self.agents)
         return self._of_stores(part.whole, chosen, episodes, is_seeded=self.seed is not None)
 
-    def _of_files(self, files: Files, episodes: EpisodeFilter) -> dict[Hashable, Feed]:
-        chosen = choose_agents(files.agents, self.agents)
-        if self.agents is None:  # An agent with no rows there never gets any.
-            chosen = [agent for agent in chosen if files.series[agent].rows] or chosen
-        wanted = dict(files.series) if self.aligned else {}
+    def _of_files(
+        self, files: Files | MappedFiles, episodes: EpisodeFilter
+    ) -> dict[Hashable, Feed]:
+        chosen = choose_agents(Part(files).agents, self.agents)
+        if self.agents is None and len(chosen) > 1:  # An agent with no rows there never gets any.
+            chosen = [
+                agent for agent in chosen if _has_rows(files.series[agent], episodes)
+            ] or chosen
+        wanted: dict[Hashable, placement.OnDisk] = dict(files.series) if self.aligned else {}
         wanted |= {agent: files.series[agent].narrowed(self.view.needed_fields) for agent in chosen}
         if stores := placement.stores(wanted, self.memory_budget):
             return {

@@ -4,12 +4,11 @@ import itertools
 
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.display import counted
-from trajectory_tools.sources.files import Files
 from trajectory_tools.sources.source import Part, Source
 from trajectory_tools.store.filters import Side
 
 
-def split(source: Source | Part, validation: float = 0.1, seed: int = 0) -> tuple[Part, Part]:
+def split(source: Source, validation: float = 0.1, seed: int = 0) -> tuple[Part, Part]:
     """Two sources, for training and for validation, with no episode in common.
 
     An episode's side depends on its id and the seed alone. It is the same for every agent, and
@@ -30,7 +29,7 @@ def split(source: Source | Part, validation: float = 0.1, seed: int = 0) -> tupl
 
 def _refuse_empty_side(part: Part, validation: Part) -> None:
     """Reads only as far as the first episode of each side."""
-    if not isinstance(part.whole, Files):
+    if isinstance(part.whole, dict):
         part = Part({a: store for a, store in part.whole.items() if len(store)}, part.episodes)
     sides: set[bool] = set()
     seen: set[int] = set()
@@ -45,5 +44,5 @@ def _refuse_empty_side(part: Part, validation: Part) -> None:
         raise ValueError(
             f"the split leaves no episode for {'training' if True in sides else 'validation'}, as "
             f"the source has only {counted(len(seen), 'episode')}. Collect more, or change "
-            "validation or seed."
+            "validation or seed. A copy of one side of an earlier split needs another seed."
         )

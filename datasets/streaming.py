@@ -10,13 +10,13 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import optree
 
-from trajectory_tools.datasets.placement import ROW_OVERHEAD
+from trajectory_tools.datasets.placement import ROW_OVERHEAD, OnDisk
 from trajectory_tools.formats.series import Chain, Series
 from trajectory_tools.schema import episode_ids
 from trajectory_tools.schema.arguments import MOST_ROWS
@@ -55,7 +55,7 @@ class _Size(NamedTuple):
 
 def feed(
     agent: Hashable,
-    series: Series,
+    series: OnDisk,
     view: AnyView,
     episodes: EpisodeFilter,
     budget: int,
@@ -74,17 +74,20 @@ def feed(
         return Reader(store, view, episodes)
 
     def start(at: Start) -> Take:
-        return _Pool(series, reader(size.rows), size, order, at).take
+        return _Pool(series, reader(size.rows), size, order, at, count).take
 
     def refuse_empty() -> None:
         if episodes.workers == 1:
             _refuse_empty(reader(1))
 
-    @functools.cache
-    def count() -> int:
+    def count_in_a_pass() -> int:
         anchors = Anchors(indexing.row_index_of(series), reader(1).reach, episodes, None)
         anchors.catch_up()
         return anchors.count
+
+    @functools.cache
+    def count() -> int:
+        return series.counted((reader(1).reach, episodes), count_in_a_pass)
 
     made = Feed.of(reader(1), start, None if order.is_endless else count)
     return dataclasses.replace(
@@ -122,8 +125,15 @@ class _Lane:
 
 class _Pool:
     def __init__(
-        self, series: Series, reader: Reader, size: _Size, order: Order, at: Start
+        self,
+        series: Series,
+        reader: Reader,
+        size: _Size,
+        order: Order,
+        at: Start,
+        count_items: Callable[[], int],
     ) -> None:
+        self._count_items = count_items
         self._series, self._reader, self._order, self._seed = series, reader, order, at.seed
         self._store, self._ring = reader.store, reader.store.known_ring()
         self._index = self._ring.index
@@ -191,7 +201,7 @@ class _Pool:
         ids, self._waiting = self._waiting[:count], self._waiting[count:]
         states = states_at(self._goal_seed, self._taken + np.arange(len(ids)))
         self._taken += len(ids)
-        return self._reader.fetch(ids, self._series.rows, states)
+        return self._reader.fetch(ids, self._count_items(), states)
 
     def _is_in_pass(self) -> bool:
         return bool(self._chains) or any(lane.chain for lane in self._lanes)

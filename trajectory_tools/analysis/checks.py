@@ -71,8 +71,8 @@ def check(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> list[Problem]:
-    """The problems of a buffer or of files; none if the data is sound. Keywords are of `Files`."""
-    found = Part.all_of(
+    """The problems of a source; none if the data is sound. Keywords are of `Files`."""
+    found = Part.of(
         source, ReadOptions(salvage, last_rows, split, fields, image_size)
     ).agents_series()
     return [problem for agent in found for problem in _Inspection(agent).run(found[agent])]

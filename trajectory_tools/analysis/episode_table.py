@@ -9,6 +9,7 @@ from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.schema.episode_ids import NUMBER_BITS
+from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.specs import TEXT, Array
 from trajectory_tools.sources.source import Part, Source
 from trajectory_tools.store import episodes
@@ -24,7 +25,7 @@ def episode_table(source: ReplayBuffer) -> Columns: ...
 
 @overload
 def episode_table(
-    source: Source | Part,
+    source: Source,
     *,
     salvage: bool = False,
     last_rows: LastRows | None = None,
@@ -35,7 +36,7 @@ def episode_table(
 
 
 def episode_table(
-    source: Source | Part,
+    source: Source,
     *,
     salvage: bool = False,
     last_rows: LastRows | None = None,
@@ -54,14 +55,18 @@ def episode_table(
     found = Part.of(
         source, ReadOptions(salvage, last_rows, split, fields, image_size)
     ).agents_series()
-    tables = {agent: _columns(series.episodes()) for agent, series in found.items()}
+    tables = {agent: columns_of(series.episodes()) for agent, series in found.items()}
     return tables if len(tables) > 1 else next(iter(tables.values()))
 
 
-def _columns(table: EpisodeTable) -> Columns:
+def columns_of(table: EpisodeTable) -> Columns:
     columns = {name: table.lines[name].copy() for name in ("id", "length", "total_reward")}
     columns["ending"] = episodes.endings(table.lines)
-    by_line = [table.metadata.get(episode, {}) for episode in columns["id"].tolist()]
+    return columns | metadata_columns(columns["id"], table.metadata)
+
+
+def metadata_columns(ids: Array, metadata: Mapping[int, Metadata]) -> Columns:
+    columns, by_line = {}, [metadata.get(episode, {}) for episode in ids.tolist()]
     names = sorted(set().union(*by_line))
     for name in names:
         column = columns[f"metadata/{name}"] = _column([values.get(name) for values in by_line])

@@ -44,7 +44,7 @@ class NumberedEpisodes:
     """Each agent's episode table, with the numbers by which the plots know their lines."""
 
     def __init__(self, source: Source) -> None:
-        found = Part.all_of(source).agents_series()
+        found = Part.of(source).agents_series()
         self.series = {
             agent: series
             for agent, series in found.items()

@@ -126,8 +126,18 @@ def folder() -> str:
     )
 
 
-def read(key: Key, write: Callable[[Draft], Any], use: Callable[[Entry], T]) -> T:
-    """Uses the entry for a key. If there is none, `write` adds its parts and gives its summary."""
+def temporary(write: Callable[[Draft], Any]) -> Entry:
+    """An entry in a file without a name, which goes when the entry does."""
+    return Entry(_written(tempfile.TemporaryFile(), "", write), "")
+
+
+def read(key: Key | None, write: Callable[[Draft], Any], use: Callable[[Entry], T]) -> T:
+    """Uses the entry for a key. If there is none, `write` adds its parts and gives its summary.
+
+    What has no key is never looked up, and never kept.
+    """
+    if key is None:
+        return use(temporary(write))
     with contextlib.suppress(DamagedEntry):  # Which has removed it.
         return use(_entry(key, write))
     return use(_entry(key, write))
@@ -148,18 +158,18 @@ def _entry(key: Key, write: Callable[[Draft], Any]) -> Entry:
         except OSError as error:
             message = f"nothing can be cached ({error}). Set {FOLDER_VARIABLE} to another folder."
             warnings.warn(message, stacklevel=2)
-            return Entry(_written(tempfile.TemporaryFile(), key, write), path)
+            return temporary(write)
         stack.callback(filesystem.remove, file.name)
-        made = Entry(_written(file, key, write), path)
+        made = Entry(_written(file, key.version, write), path)
         with contextlib.suppress(FileNotFoundError):  # The cache has been deleted meanwhile.
             os.replace(file.name, path)
         return made
 
 
-def _written(file: IO[bytes], key: Key, write: Callable[[Draft], Any]) -> IO[bytes]:
+def _written(file: IO[bytes], version: str, write: Callable[[Draft], Any]) -> IO[bytes]:
     draft = Draft(file)
     try:
-        summary = json.dumps([key.version, write(draft)]).encode()
+        summary = json.dumps([version, write(draft)]).encode()
         file.write(draft.add([summary]).tobytes())
         file.flush()
     except BaseException:

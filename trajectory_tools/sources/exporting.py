@@ -1,7 +1,7 @@
 """`export`: any source to a folder, in any format."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Literal
 
 from trajectory_tools.disk import paths
@@ -25,11 +25,14 @@ def export(
     """Writes a source as TFRecord shards with a folder for each agent, or as "rlds" or "minari".
 
     The result appears whole or not at all. A folder that holds a dataset is refused, unless
-    `overwrite`, which removes that dataset's files and no others.
+    `overwrite`, which removes that dataset's files and no others. The result of `select`,
+    `map_episodes` or `split` never replaces the files that it is read from.
     """
     if format not in registry.FORMATS:
         raise ValueError(f"format must be one of {list(registry.FORMATS)}, found {format!r}")
-    part, folder = Part.all_of(source), paths.resolve(directory)
+    part, folder = Part.of(source), paths.resolve(directory)
+    if part.files is not None and isinstance(source, Part):
+        _refuse_own_folder(part.files, folder)
     if not any(series.rows for series in part.agents_series().values()):
         raise ValueError(NOTHING_TO_EXPORT)
     request = WriteRequest(
@@ -39,17 +42,28 @@ def export(
         if_exists="replace" if overwrite else "refuse",
         shard_bytes=shard_bytes,
         compression=compression,
-        metadata=part.whole.metadata if isinstance(part.whole, Files) else None,
+        metadata=None if part.files is None else part.files.metadata,
     )
     registry.FORMATS[format].write(request)
 
 
+def _refuse_own_folder(files: Files, folder: str) -> None:
+    if _is_any_inside([*files.paths, *files.stored_files()], folder):
+        raise FileExistsError(
+            f"{folder} holds the files that these episodes are chosen or mapped from, and "
+            "replacing them would lose what was left out. Choose a new folder."
+        )
+
+
+def _is_any_inside(found: Iterable[str], folder: str) -> bool:
+    inside = f"{paths.canonical(folder)}/"
+    return any(f"{paths.canonical(path)}/".startswith(inside) for path in found)
+
+
 def _latest(part: Part, folder: str) -> Mapping[Hashable, Series]:
     """Files that replace themselves are opened again, now that no writer can add to them."""
-    files, inside = part.whole, f"{paths.canonical(folder)}/"
-    if not isinstance(files, Files):
-        return part.series()
-    if not any(f"{paths.canonical(path)}/".startswith(inside) for path in files.paths):
+    files = part.whole
+    if not isinstance(files, Files) or not _is_any_inside(files.paths, folder):
         return part.series()
     format = registry.format_of(folder)
     if format is not None and len(splits := format.splits_of(folder)) > 1:

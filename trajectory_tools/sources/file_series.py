@@ -42,6 +42,10 @@ class FileSeries(Wrapped):
 
         return indexing.ring_of(self.whole, key, keep)
 
+    def counted(self, question: object, count: Callable[[], int]) -> int:
+        """A number that takes a pass to find. `question` tells it from others."""
+        return int(cache.remembered(self._key("count", question), count))
+
     def _table_key(self) -> cache.Key:
         return self._key("episodes")
 

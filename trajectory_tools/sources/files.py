@@ -88,7 +88,7 @@ class Files:
             by_agent.pop(JOINT, None)
         name = [paths.canonical(found.path) for found in self._found], self.options
         self.series = {
-            agent: FileSeries(joined(parts), (name, agent), self._stored_files)
+            agent: FileSeries(joined(parts), (name, agent), self.stored_files)
             for agent, parts in by_agent.items()
         }
         if not self.agents:
@@ -123,7 +123,7 @@ class Files:
                 found.setdefault(paths.canonical(path), search.file(path))
         return list(found.values())
 
-    def _stored_files(self) -> list[str]:
+    def stored_files(self) -> list[str]:
         return [file for found in self._found for file in found.format.files_of(found.path)]
 
     def reopened(self) -> "Files":

@@ -27,7 +27,7 @@ from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.ring import Ring
 
 
-def ring_of(series: Series, key: cache.Key, keep: Callable[[EpisodeTable], None]) -> Ring:
+def ring_of(series: Series, key: cache.Key | None, keep: Callable[[EpisodeTable], None]) -> Ring:
     """If the files have to be read, `keep` is given their episode table."""
     whole_number("the number of rows", series.rows, least=0)
     return cache.read(

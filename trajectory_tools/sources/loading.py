@@ -9,13 +9,12 @@ from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.series import Series
 from trajectory_tools.schema.arguments import whole_number
-from trajectory_tools.sources.files import Files, Location
-from trajectory_tools.sources.source import Part
+from trajectory_tools.sources.source import Part, Source
 from trajectory_tools.store.priorities import Prioritized
 
 
 def load(
-    path: Files | Location,
+    path: Source,
     *,
     capacity: float | None = None,
     seed: int | None = 0,
@@ -28,25 +27,25 @@ def load(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> ReplayBuffer | AgentBuffers:
-    """Reads files into `AgentBuffers` if they hold several agents, and else a `ReplayBuffer`.
+    """Reads a source into `AgentBuffers` if it has several agents, and else a `ReplayBuffer`.
 
     The capacity is just enough, unless a larger one is given. `seed`, `priorities`, `directory`
     and `compress` are those of the buffer, and the rest those of `Files`.
     """
-    files = Part.all_of(path, ReadOptions(salvage, last_rows, split, fields, image_size)).whole
-    if not isinstance(files, Files):
-        raise TypeError(f"expected a path or tt.Files, found {path!r}")
-    needed = rows_needed(files.series)
-    if capacity is not None and whole_number("capacity", capacity) < needed:
-        raise ValueError(
-            f"the files hold {needed:,} rows, and a capacity of {capacity:,} would lose some. "
-            "Raise it, or stream the files with datasets.sample."
+    part = Part.of(path, ReadOptions(salvage, last_rows, split, fields, image_size))
+    with part.held_still():
+        found = part.series()
+        needed = rows_needed(found)
+        if capacity is not None and whole_number("capacity", capacity) < needed:
+            raise ValueError(
+                f"the source holds {needed:,} rows, and a capacity of {capacity:,} would lose "
+                "some. Raise it, or draw from the source with datasets.sample."
+            )
+        buffers = AgentBuffers(
+            capacity or needed, seed, priorities=priorities, directory=directory, compress=compress
         )
-    buffers = AgentBuffers(
-        capacity or needed, seed, priorities=priorities, directory=directory, compress=compress
-    )
-    fill(buffers, files.series)
-    return buffers if len(files.agents) > 1 else buffers[files.agents[0]]
+        fill(buffers, found)
+    return buffers if len(part.agents) > 1 else buffers[part.agents[0]]
 
 
 def rows_needed(found: Mapping[Hashable, Series]) -> int:

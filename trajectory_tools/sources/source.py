@@ -1,5 +1,6 @@
-"""Buffers and files as one kind of thing."""
+"""Buffers, files, and what is chosen or mapped from them, as one kind of thing."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -7,32 +8,30 @@ from typing import Any
 from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.buffers.saveable import Saveable
 from trajectory_tools.formats.format import ReadOptions
-from trajectory_tools.formats.series import OUTLINE, Chain, Series, Wrapped
+from trajectory_tools.formats.series import OUTLINE, Chain, Series
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.rows import BREAK, JOINT
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.sources.files import Files, Location
-from trajectory_tools.store.episodes import EpisodeTable
+from trajectory_tools.sources.filtered_series import FilteredSeries
+from trajectory_tools.sources.mapped_files import MappedFiles
 from trajectory_tools.store.filters import ALL_EPISODES, EpisodeFilter
-from trajectory_tools.store.store import Store
-
-Source = ReplayBuffer | Mapping[Any, ReplayBuffer] | Files | Location
-"""A buffer, `AgentBuffers` or a dict of buffers, `Files`, or what `Files` takes."""
+from trajectory_tools.store.store import Store, locked
 
 _NO_OPTIONS = ReadOptions()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Part:
-    """Some or all of a source's episodes. `datasets.split` makes these."""
+    """Some or all of a source's episodes, as `select`, `map_episodes` and `split` return them."""
 
-    whole: Files | dict[Hashable, Store]
+    whole: Files | MappedFiles | dict[Hashable, Store]
     episodes: EpisodeFilter = ALL_EPISODES
 
     @classmethod
     def of(
         cls,
-        source: "Source | Part",
+        source: "Source",
         options: ReadOptions = _NO_OPTIONS,
         needed: Sequence[str] | None = None,
     ) -> "Part":
@@ -46,30 +45,42 @@ class Part:
             return source
         return cls(source if isinstance(source, Files) else _stores_of(source))
 
-    @classmethod
-    def all_of(cls, source: Source, options: ReadOptions = _NO_OPTIONS) -> "Part":
-        """For the calls that cannot take a side of a split."""
-        if isinstance(source, Part):
-            raise TypeError("this takes a whole source, and not one side of datasets.split")
-        return cls.of(source, options)
-
     @property
     def agents(self) -> list[Hashable]:
-        found = self.whole.series if isinstance(self.whole, Files) else self.whole
+        found = self.whole if isinstance(self.whole, dict) else self.whole.series
         return [agent for agent in found if agent is not JOINT]
+
+    @property
+    def files(self) -> Files | None:
+        """Those that it is read from."""
+        if isinstance(self.whole, MappedFiles):
+            return self.whole.files
+        return self.whole if isinstance(self.whole, Files) else None
+
+    def held_still(self) -> contextlib.AbstractContextManager[None]:
+        """Makes other threads wait with their rows."""
+        return locked(self.whole.values() if isinstance(self.whole, dict) else ())
 
     def series(self) -> dict[Hashable, Series]:
         """The rows of each agent, and of the joint stream if there is one."""
-        if isinstance(self.whole, Files):
-            found: dict[Hashable, Series] = dict(self.whole.series)
-        else:
+        found: dict[Hashable, Series]
+        if isinstance(self.whole, dict):
             found = {agent: _StoredSeries(store) for agent, store in self.whole.items()}
+        else:
+            found = dict(self.whole.series)
         if self.episodes == ALL_EPISODES:
             return found
-        return {agent: _FilteredSeries(series, self.episodes) for agent, series in found.items()}
+        return {agent: FilteredSeries(series, self.episodes) for agent, series in found.items()}
 
     def agents_series(self) -> dict[Hashable, Series]:
         return {agent: series for agent, series in self.series().items() if agent is not JOINT}
+
+    def __repr__(self) -> str:
+        return f"<Part of {self.files or 'buffers'}, with the agents {self.agents}>"
+
+
+Source = ReplayBuffer | Mapping[Any, ReplayBuffer] | Files | Location | Part
+"""A buffer, `AgentBuffers` or a dict of buffers, `Files` or what it takes, or a part of any."""
 
 
 def _stores_of(source: Saveable | Mapping[Any, ReplayBuffer]) -> dict[Hashable, Store]:
@@ -130,19 +141,3 @@ class _StoredSeries(Series):
                 block.row_info["flags"][~is_linked] |= BREAK
                 block.row_info["lane"] = 0
                 yield block._replace(lanes=1)
-
-
-class _FilteredSeries(Wrapped):
-    def __init__(self, whole: Series, episodes: EpisodeFilter) -> None:
-        super().__init__(whole)
-        self._episodes = episodes
-
-    def episodes(self) -> EpisodeTable:
-        lines, metadata = self.whole.episodes()
-        return EpisodeTable(lines[self._episodes.mask(lines["id"])], metadata)
-
-    def changed(self, chain: Chain) -> Chain:
-        for block in chain:
-            is_kept = self._episodes.mask(block.row_info["episode"])
-            if is_kept.any():
-                yield block.take(is_kept)

@@ -51,7 +51,7 @@ class Anchors:
         self, index: RowIndex, reach: Reach, episodes: EpisodeFilter, priorities: Priorities | None
     ) -> None:
         self._index, self._priorities = index, priorities
-        self._settings = (*reach, episodes.sides(), episodes.workers, episodes.worker)
+        self._settings = (*reach, *episodes.arguments())
         self.valid = reserve((sumtree.padded(index.capacity),), np.uint8)
         self._reach = reach
         self._phases = reserve((index.capacity if reach.stride > 1 else 0,), np.int32)
@@ -199,6 +199,7 @@ def _judge(
     stride: int,
     waits_for_end: bool,
     sides: Array,
+    chosen: Array,
     workers: int,
     worker: int,
     lists_changes: bool,
@@ -213,7 +214,7 @@ def _judge(
     """Updates `valid` and its `tally`. May return a slot in each tree node that it has changed."""
     capacity, oldest, written = len(entries), counters[OLDEST], counters[WRITTEN]
     origin = oldest - oldest % capacity
-    is_filtered = len(sides) > 0 or workers > 1
+    is_filtered = len(sides) > 0 or len(chosen) > 0 or workers > 1
     seen, waits_for_end = max(seen, oldest), waits_for_end or at_end == WHOLE
     changed = [0 for _ in range(0)]
 
@@ -245,7 +246,10 @@ def _judge(
                     not valid[slot]
                     and (stride == 1 or phases[slot] == 0)
                     and _is_anchor(entry.flags, has_history, after, last, ahead, at_end)
-                    and (not is_filtered or filters.keeps(entry.episode, sides, workers, worker))
+                    and (
+                        not is_filtered
+                        or filters.keeps(entry.episode, sides, chosen, workers, worker)
+                    )
                 ):
                     valid[slot] = 1
                     tally[0] += 1

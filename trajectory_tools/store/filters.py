@@ -1,4 +1,4 @@
-"""Which episodes belong to one side of a split, or to one worker. Only an episode's id counts."""
+"""Which episodes belong to a selection, a side of a split, or a worker. Only their ids count."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from trajectory_tools.schema.episode_ids import NUMBER_MASK
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.native import inline, kernel, scramble
 
-# Columns of `EpisodeFilter.sides`.
+# Columns of the table of sides.
 _KEY, _GROUP, _FRACTION, _IS_VALIDATION = range(4)
 _MOST_IN_GROUP = 1 << 31
 
@@ -27,9 +27,22 @@ class EpisodeFilter(NamedTuple):
     splits: tuple[Side, ...] = ()  # Each divides what the ones before it have left.
     workers: int = 1
     worker: int = 0
+    chosen: bytes = b""  # Ascending ids, in a form that can be hashed. With none, all are chosen.
 
-    def sides(self) -> Array:
-        """The splits as a table for `keeps`."""
+    def choosing(self, episodes: Array) -> "EpisodeFilter":
+        """Keeps only these, which are one or more of those that it keeps now."""
+        return self._replace(chosen=np.unique(episodes).astype(np.int64).tobytes())
+
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether episodes are left out for all workers."""
+        return bool(self.splits or self.chosen)
+
+    def arguments(self) -> tuple[Array, Array, int, int]:
+        """Those of `keeps`."""
+        return self._sides(), np.frombuffer(self.chosen, np.int64), self.workers, self.worker
+
+    def _sides(self) -> Array:
         table = np.zeros((len(self.splits), 4))
         for depth, side in enumerate(self.splits):
             group = min(1 / min(side.validation, 1 - side.validation), _MOST_IN_GROUP)
@@ -38,14 +51,18 @@ class EpisodeFilter(NamedTuple):
         return table
 
     def mask(self, episodes: Array) -> Array:
-        return _mask(np.ascontiguousarray(episodes), self.sides(), self.workers, self.worker)
+        return _mask(np.ascontiguousarray(episodes), *self.arguments())
 
 
 ALL_EPISODES = EpisodeFilter()
 
 
 @inline
-def keeps(episode: int, sides: Array, workers: int, worker: int) -> bool:
+def keeps(episode: int, sides: Array, chosen: Array, workers: int, worker: int) -> bool:
+    if len(chosen):
+        at = int(np.searchsorted(chosen, episode))
+        if at == len(chosen) or chosen[at] != episode:
+            return False
     number = episode & NUMBER_MASK
     if episode < 0:
         number = NUMBER_MASK - number  # These ids count down.
@@ -69,8 +86,8 @@ def _place(number: int, key: int, group: int) -> float:
 
 
 @kernel
-def _mask(episodes: Array, sides: Array, workers: int, worker: int) -> Array:
+def _mask(episodes: Array, sides: Array, chosen: Array, workers: int, worker: int) -> Array:
     mask = np.empty(len(episodes), np.bool_)
     for i in range(len(episodes)):
-        mask[i] = keeps(episodes[i], sides, workers, worker)
+        mask[i] = keeps(episodes[i], sides, chosen, workers, worker)
     return mask

@@ -38,6 +38,7 @@ class Feed:
     is_ragged: bool  # Whether the time axis differs between batches.
     refuse_empty: Callable[[], None]  # Raises the error for a source with no item.
     facts: Callable[[], object]  # What, beside a `Start`, decides the order of a pass.
+    reader: Reader  # That of a stream holds no rows.
     live: Sequence[Store] = ()  # The stores whose changes put drawn batches out of date.
     is_fixed: bool = False  # Whether its source never changes.
     is_streamed: bool = False  # Whether it must be read to be counted, or to start further on.
@@ -54,7 +55,7 @@ class Feed:
             return list(map(len, reader.stores)), reader.reach, reader.episodes
 
         empty = reader.fetch(NO_IDS, 0)
-        return cls(start, empty, count, reader.view.is_ragged, refuse_empty, facts)
+        return cls(start, empty, count, reader.view.is_ragged, refuse_empty, facts, reader)
 
 
 def endless(reader: Reader, is_seeded: bool) -> Feed:

@@ -10,7 +10,7 @@ from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import LONE_AGENT, label
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store.anchor_columns import SLIDING
-from trajectory_tools.store.anchors import CROSS, WHOLE, Anchors
+from trajectory_tools.store.anchors import WHOLE, Anchors
 from trajectory_tools.store.filters import ALL_EPISODES, EpisodeFilter
 from trajectory_tools.store.gather import IDS, MASK, Pick, Plan, Span
 from trajectory_tools.store.native import kernel
@@ -47,8 +47,6 @@ class Reader:
         self.store, self.view, self.episodes = store, view, episodes
         self.stores = [store]
         self.reach = checked_reach(view)
-        if self.reach.at_end == CROSS and episodes.splits:
-            raise ValueError("Rollouts cross episodes, so they cannot be split by episode")
         self._looks_ahead = view.waits_for_end
         self._plans: dict[tuple[int, ...], Plan] = {}
 
@@ -148,7 +146,7 @@ class Reader:
         elif self.episodes == ALL_EPISODES:
             found = f"the source holds {counted(len(index), 'row')}"
         else:
-            found = "this side of the split, or this worker's share of the episodes, has none"
+            found = "this selection, side of a split or worker's share of the episodes has none"
         is_full = len(index) == index.capacity and index.oldest
         fix = f"Raise the capacity of {index.capacity:,}" if is_full else "Collect more first"
         if self.store.agent not in (None, LONE_AGENT):
