@@ -214,6 +214,16 @@ def convert(
     source: Sources,
     destination: Annotated[str, Argument(help="The folder to write.")],
     to: Annotated[Format, Option(help="The format to write.")] = Format.tfrecord,
+    best: Annotated[
+        str | None, Option(metavar="SHARE", help="Keep the best episodes by return: 0.1 or 10%.")
+    ] = None,
+    min_length: Annotated[
+        int | None, Option(metavar="N", min=0, help="Keep episodes of at least N actions.")
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="Keep episodes with this metadata. Repeatable."),
+    ] = None,
     compression: Compression = None,
     overwrite: Overwrite = False,
     salvage: Salvage = False,
@@ -223,15 +233,23 @@ def convert(
     image_size: ImageSize = None,
     debug: Debug = False,
 ) -> None:
-    """Write any source as TFRecord, RLDS or Minari."""
+    """Write any source, or some of its episodes, as TFRecord, RLDS or Minari."""
     with console.command(debug):
         compression = None if compression == "none" else compression
         if compression and to != Format.tfrecord:
             raise ValueError("--compression applies only to --to tfrecord")
         with _opened(source, "Converting", salvage, split, last_rows, fields, image_size) as files:
+            from trajectory_tools.cli import choosing
+
+            choice = None
+            if best is not None or min_length is not None or where:
+                choice = choosing.choose(files, best, min_length, where or [])
+            kept = files if choice is None else choice.source
             tt.export(
-                files, destination, format=to.value, overwrite=overwrite, compression=compression
+                kept, destination, format=to.value, overwrite=overwrite, compression=compression
             )
+        if choice is not None:
+            console.say(f"Kept {choice.kept:,} of {choice.among:,} episodes.")
         console.say(f"Wrote {destination} as {to.value}.")
 
 
