@@ -126,8 +126,10 @@ class Number(internals.Checkpointed):
     def __init__(self, value):
         self.value = value
 
-    def _refuse_other_object(self):
-        raise ValueError("not a number")
+    def _restore_other_object(self, read):
+        self.value = read("inner", "value")
+        if self.value is None:
+            raise ValueError("not a number")
 
 
 def save_numbers(trackables, file_prefix):
@@ -161,6 +163,13 @@ def test_a_checkpointed_object_refuses_what_another_saved(tmp_path):
     path = tf.train.Checkpoint(number=tf.Module()).write(str(tmp_path / "saved"))
     with pytest.raises(ValueError, match="not a number"):
         tf.train.Checkpoint(number=Number(0)).read(path)
+
+
+def test_a_checkpointed_object_can_read_what_another_saved(tmp_path):
+    other = tf.train.Checkpoint(inner=tf.train.Checkpoint(value=tf.Variable(7)))
+    path = tf.train.Checkpoint(number=other).write(str(tmp_path / "saved"))
+    tf.train.Checkpoint(number=(restored := Number(0))).read(path).expect_partial()
+    assert restored.value == 7
 
 
 def test_a_checkpointed_object_that_was_not_saved_is_reported(tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from mpe2 import simple_spread_v4
+from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
 from tf_agents.utils import common
 
 import trajectory_tools as tt
@@ -128,3 +129,25 @@ while True:
     buffer = tt.ReplayBuffer(capacity=400)
     buffer.restore(path)
     assert buffer.gather_all().numpy().sum() == 40_000_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [0, 1, 7, 23])
+def test_a_checkpoint_of_tf_agents_own_buffer_restores(steps, tmp_path):
+    random = np.random.default_rng(0)
+    streams = [twin.random_stream(random, lane) for lane in range(3)]
+    ticks = [twin.stack([next(stream) for stream in streams]) for _ in range(steps + 1)]
+    ticks = [t._replace(observation={"b": t.observation, "a": (t.reward, t.action)}) for t in ticks]
+    expected, restored = tt.ReplayBuffer(capacity=30), tt.ReplayBuffer(capacity=30)
+    restored.add_batch(ticks.pop())
+    stock = TFUniformReplayBuffer(restored.data_spec, batch_size=3, max_length=10)
+    for tick in ticks:
+        stock.add_batch(tf.nest.map_structure(tf.constant, tick))
+        expected.add_batch(tick)
+    common.Checkpointer(str(tmp_path), buffer=stock).save(1)
+    common.Checkpointer(str(tmp_path), buffer=restored)
+    assert len(restored) == 3 * min(steps, 10)
+    if steps:
+        twin.assert_same(twin.all_rows(restored), twin.all_rows(expected))
+        with pytest.raises(ValueError, match="rows, and the capacity is 2"):
+            common.Checkpointer(str(tmp_path), buffer=tt.ReplayBuffer(restored.data_spec, 2))

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_agents.replay_buffers import py_uniform_replay_buffer, tf_uniform_replay_buffer
+from tf_agents.replay_buffers import py_uniform_replay_buffer
 from tf_agents.specs import tensor_spec
 
 import trajectory_tools as tt
@@ -174,7 +174,7 @@ def test_absurd_sizes_in_rlds(tmp_path):
         tmp_path / "count/dataset_info.json",
         lambda info: info["splits"][0].update(shardLengths=[str(10**30)]),
     )
-    with pytest.raises(ValueError, match="dataset_info.json is: it lists 1,000"):
+    with pytest.raises(ValueError, match="dataset_info.json is damaged.*it lists 1,000"):
         tt.load(tmp_path / "count")
     features = tmp_path / "shape/features.json"
     text = features.read_text()
@@ -247,7 +247,6 @@ def test_a_save_with_an_impossible_header(tmp_path, change):
 
 
 OTHERS = {
-    "tf buffer": lambda spec: tf_uniform_replay_buffer.TFUniformReplayBuffer(spec, 1, 9),
     "py buffer": lambda spec: py_uniform_replay_buffer.PyUniformReplayBuffer(
         tensor_spec.to_nest_array_spec(spec), 9
     ),

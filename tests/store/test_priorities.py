@@ -18,7 +18,14 @@ def assert_frequencies(ids, expected):
 
 @pytest.mark.parametrize(
     "view",
-    [tt.Windows(3), tt.Transitions(2, 0.5), tt.Episodes(), tt.Rollouts(3), tt.Steps(3)],
+    [
+        tt.Windows(3),
+        tt.Transitions(2, 0.5),
+        tt.Episodes(),
+        tt.Rollouts(3),
+        tt.Steps(2),
+        tt.Chunks(2, 2),
+    ],
     ids=str,
 )
 def test_items_are_drawn_in_proportion(view):

@@ -7,9 +7,10 @@ which `tests/bridge/test_internals.py` has passed.
 import abc
 import contextlib
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue as StructuredValue
@@ -76,6 +77,27 @@ class DatasetWrapper(UnaryUnchangedStructureDataset):  # type: ignore[misc]
         super().__init__(dataset, dataset._variant_tensor)
 
 
+class ReadVariable(Protocol):
+    def __call__(self, *attributes: str) -> Any:
+        """The value of the variable that these lead to from a saved object, or None."""
+
+
+def _reader(position: Any) -> ReadVariable:
+    nodes = position.checkpoint.object_graph_proto.nodes
+    values = tf.train.load_checkpoint(position.checkpoint.save_path_string)
+
+    def read(*attributes: str) -> Any:
+        node = nodes[position.proto_id]
+        for name in attributes:
+            children = {child.local_name: child.node_id for child in node.children}
+            if name not in children:
+                return None
+            node = nodes[children[name]]
+        return values.get_tensor(node.attributes[0].checkpoint_key) if node.attributes else None
+
+    return read
+
+
 class Checkpointed(Trackable, abc.ABC):  # type: ignore[misc]
     """An object that the functions given to `register_saver` write to checkpoints.
 
@@ -86,8 +108,8 @@ class Checkpointed(Trackable, abc.ABC):  # type: ignore[misc]
     _is_in_checkpoint = False
 
     @abc.abstractmethod
-    def _refuse_other_object(self) -> None:
-        """Raises the error for a checkpoint that has something else under this object's name."""
+    def _restore_other_object(self, read: ReadVariable) -> None:
+        """For a checkpoint that has something else under this object's name. It may raise."""
 
     @property
     def _update_uid(self) -> int:
@@ -97,7 +119,8 @@ class Checkpointed(Trackable, abc.ABC):  # type: ignore[misc]
     @_update_uid.setter
     def _update_uid(self, restore: int) -> None:
         if not self._is_in_checkpoint:
-            self._refuse_other_object()
+            # Only the caller knows which checkpoint this is, and which of its objects.
+            self._restore_other_object(_reader(sys._getframe(1).f_locals["self"]))
         self._self_update_uid = restore
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:

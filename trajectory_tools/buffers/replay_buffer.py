@@ -9,8 +9,9 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from trajectory_tools.bridge import in_graph, pipeline
+from trajectory_tools.bridge.internals import ReadVariable
 from trajectory_tools.bridge.tensors import tensor_specs
-from trajectory_tools.buffers import gathering, preprocessing
+from trajectory_tools.buffers import gathering, preprocessing, stock_checkpoints
 from trajectory_tools.buffers.saveable import Saveable
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.nests import map_leaves
@@ -243,6 +244,12 @@ class ReplayBuffer(Saveable):
         if len(agents) != 1:
             raise ValueError(f"expected one buffer, found {agents}. Restore into AgentBuffers.")
         return [self.store]
+
+    def _restore_other_object(self, read: ReadVariable) -> None:
+        if self.store.ring is not None and stock_checkpoints.is_stock_buffer(read):
+            stock_checkpoints.restore(read, self.store)
+        else:
+            super()._restore_other_object(read)
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} of {self.capacity:,} rows>"

@@ -23,9 +23,9 @@ from trajectory_tools.schema.rows import JOINT
 from trajectory_tools.store.store import Store
 
 _NO_ROWS = (
-    "under this buffer's name the checkpoint holds no rows of ours, but another object, such as "
-    "TF-Agents' own buffer. Restore that into an object of its own class and add its rows to this "
-    "one, or leave this buffer out of the restore."
+    "under this buffer's name the checkpoint holds no rows of ours, but another object. TF-Agents' "
+    "uniform buffer restores into a ReplayBuffer that has its data_spec. Otherwise leave this "
+    "buffer out of the restore."
 )
 
 
@@ -77,7 +77,7 @@ class Saveable(internals.Checkpointed):
                 lines[-1] += [display.part(store.ring.layout, x) for x in ("observation", "action")]
         return display.table(["agent", "rows", "capacity", "size", "observation", "action"], lines)
 
-    def _refuse_other_object(self) -> None:
+    def _restore_other_object(self, read: internals.ReadVariable) -> None:
         raise ValueError(_NO_ROWS)
 
 

@@ -11,9 +11,9 @@ from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import episodic
 from trajectory_tools.formats.rlds import TEMPLATE, DatasetInfo, writing
 from trajectory_tools.formats.tfrecord import records
-from trajectory_tools.schema.arguments import MOST_ROWS
 from trajectory_tools.schema.specs import Array
 
+_MOST_EPISODES = 100_000_000
 SALVAGE = "Copy it again, or pass salvage=True to leave out what is damaged."
 
 
@@ -94,8 +94,11 @@ def chosen(info: DatasetInfo, expression: str | None) -> dict[str, Array]:
 
 def _total(info: DatasetInfo, split: str) -> int:
     counts = _counts(info, split)
-    if min(counts, default=0) < 0 or sum(counts) > MOST_ROWS:
-        raise ValueError(f"{info.file} is damaged: it lists {counts[:8]} episodes in its shards")
+    if min(counts, default=0) < 0 or sum(counts) > _MOST_EPISODES:
+        raise ValueError(
+            f"{info.file} is damaged, or over the limit of {_MOST_EPISODES:,} episodes: it lists "
+            f"{sum(counts):,}"
+        )
     return sum(counts)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from trajectory_tools.disk import filesystem, ranges
+from trajectory_tools.disk import ranges
 from trajectory_tools.formats import images
 from trajectory_tools.formats.tfrecord import examples, records
 from trajectory_tools.formats.tfrecord.examples import Divided
@@ -77,7 +77,7 @@ class ByteRanges(Container):
 
     @functools.cached_property
     def can_seek(self) -> bool:  # type: ignore[override]
-        return not filesystem.exists(self.path) or records.can_seek(self.path)  # If salvaged.
+        return records.can_seek(self.path)
 
     def decode(self, values: Array, targets: Targets) -> None:
         stored = values["bytes"].tolist()

@@ -65,8 +65,8 @@ def is_gzip(path: str) -> bool:
 
 
 def can_seek(path: str) -> bool:
-    """Whether a value can be read by itself, at little cost."""
-    return not paths.is_url(path) and not is_gzip(path)
+    """Whether a value can be read by itself, at little cost. If it is missing, reading says so."""
+    return not paths.is_url(path) and not (filesystem.exists(path) and is_gzip(path))
 
 
 class Chunk:
