@@ -3,10 +3,8 @@
 Unlike a memory map, reading keeps the file's pages out of the process's memory.
 """
 
-import contextlib
+import itertools
 import os
-from collections.abc import Iterator
-from typing import IO
 
 import google_crc32c
 
@@ -19,32 +17,26 @@ class ChangedFile(OSError):
     """A range is not what it was when its checksum was taken."""
 
 
-class RangeFile:
-    def __init__(self, file: IO[bytes], path: str) -> None:
-        self._file, self._path = file, path
-
-    def read(self, places: Array) -> list[bytes]:
-        """`places` have an `offset`, a `length` and a `checksum`. Threads may read at once."""
-        descriptor, offsets = self._file.fileno(), places["offset"].tolist()
-        found = [
-            os.pread(descriptor, length, offset)
-            for offset, length in zip(offsets, places["length"].tolist())
-        ]
-        if list(map(checksum, found)) != places["checksum"].tolist():
-            raise ChangedFile(
-                f"{self._path} was changed or damaged after it was indexed: a value has a bad "
-                "checksum. Open the dataset again."
-            )
-        return found
+def read(descriptor: int, path: str, places: Array) -> list[bytes]:
+    """`places` have an `offset`, a `length` and a `checksum`. Threads may share a descriptor."""
+    offsets, lengths = places["offset"].tolist(), places["length"].tolist()
+    found = list(map(os.pread, itertools.repeat(descriptor), lengths, offsets))
+    if list(map(checksum, found)) != places["checksum"].tolist():
+        raise ChangedFile(
+            f"{path} was changed or damaged after it was indexed: a value has a bad checksum. "
+            "Open the dataset again."
+        )
+    return found
 
 
-@contextlib.contextmanager
-def opened(path: str) -> Iterator[RangeFile]:
+def read_file(path: str, places: Array) -> list[bytes]:
     try:
-        file = open(path, "rb", buffering=0)  # noqa: SIM115
+        descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
         raise FileNotFoundError(
             f"{path} was deleted after its dataset was opened. Open it again."
         ) from None
-    with file:
-        yield RangeFile(file, path)
+    try:
+        return read(descriptor, path, places)
+    finally:
+        os.close(descriptor)

@@ -92,7 +92,6 @@ class Entry:
 
     def __init__(self, file: IO[bytes], path: str) -> None:
         self._file, self._path = file, path
-        self._ranges = ranges.RangeFile(file, path)
         size = file.seek(-PLACE.itemsize, os.SEEK_END)
         place = np.frombuffer(file.read(), PLACE)
         if int(place["offset"][0]) + int(place["length"][0]) != size:
@@ -104,7 +103,7 @@ class Entry:
 
     def read(self, places: Array) -> list[bytes]:
         try:
-            return self._ranges.read(places)
+            return ranges.read(self._file.fileno(), self._path, places)
         except ranges.ChangedFile:
             with contextlib.suppress(OSError):
                 os.remove(self._path)

@@ -1,5 +1,7 @@
 """Decodes images and resizes them."""
 
+import functools
+
 import numpy as np
 import simplejpeg
 import tensorflow as tf
@@ -23,10 +25,9 @@ def decode(encoded: bytes, target: Array, size: tuple[int | None, ...]) -> None:
     A JPEG image that is to be shrunk is decoded at a fraction of its size, which is faster.
     """
     height, width, channels = target.shape
-    if encoded.startswith(_JPEG_START) and target.dtype == np.uint8 and channels in _COLOURS:
+    if channels in _COLOURS and encoded.startswith(_JPEG_START) and target.itemsize == 1:
         found = simplejpeg.decode_jpeg_header(encoded)[:2]
-        _check_size(found, size)
-        is_exact = found in [(height * factor, width * factor) for factor in (1, 2, 4, 8)]
+        is_exact = _is_exact(found, size, height, width)
         image = simplejpeg.decode_jpeg(
             encoded,
             _COLOURS[channels],
@@ -41,6 +42,15 @@ def decode(encoded: bytes, target: Array, size: tuple[int | None, ...]) -> None:
         image = _decoded_by_tensorflow(encoded, channels, target.dtype)
         _check_size(image.shape[:2], size)
     put(image, target)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_exact(
+    found: tuple[int, ...], size: tuple[int | None, ...], height: int, width: int
+) -> bool:
+    """Whether a JPEG image of a sound size can be decoded straight to this height and width."""
+    _check_size(found, size)
+    return found in [(height * factor, width * factor) for factor in (1, 2, 4, 8)]
 
 
 def _check_size(found: tuple[int, ...], size: tuple[int | None, ...]) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +25,7 @@ PLACE = np.dtype(
 ENCODED = np.dtype([*PLACE.descr, ("bytes", object)])
 """Stands in a block for one value. `bytes` is None unless the format has read them already."""
 
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 2 << 20
 
 
 class Container(abc.ABC):
@@ -68,16 +69,20 @@ def located(container: int, offsets: Array, held: list[bytes] | None = None) -> 
 def decode(containers: Containers, values: Array, targets: Targets) -> None:
     """On all cores."""
     order = np.lexsort((values["offset"], values["container"]))
-    values, targets = values[order], targets.take(order)
+    values, (spec, memory, starts) = values[order], targets.take(order)
     numbers, firsts = np.unique(values["container"], return_index=True)
-    edges, tasks = [*firsts.tolist(), len(values)], []
-    for number, start, stop in zip(numbers.tolist(), edges, edges[1:]):
-        container, its_values = containers[number], values[start:stop]
-        its_targets = targets.take(slice(start, stop))
-        for piece in container.pieces(its_values, targets.spec):
-            task = functools.partial(container.decode, its_values[piece], its_targets.take(piece))
-            tasks.append(task)
-    on_all_cores(tasks)
+    edges, pieces = [*firsts.tolist(), len(values)], []
+    for number, first, last in zip(numbers.tolist(), edges, edges[1:]):
+        for piece in containers[number].pieces(values[first:last], spec):
+            start, stop, _ = piece.indices(last - first)
+            pieces.append((stop - start, number, slice(first + start, first + stop)))
+    pieces.sort(key=operator.itemgetter(0), reverse=True)  # So that all cores finish together.
+    on_all_cores(
+        functools.partial(
+            containers[number].decode, values[part], Targets(spec, memory, starts[part])
+        )
+        for _, number, part in pieces
+    )
 
 
 def decoded(containers: Containers, values: Array, spec: Spec) -> Array:

@@ -66,14 +66,17 @@ class _Copy(NamedTuple):
 
 
 class Plan:
-    """Gathers a nest of picks from grids of one shape, into one allocation."""
+    """Gathers a nest of picks from grids of one shape, into one allocation.
+
+    Encoded fields get another, so that keeping a batch's ids does not keep its frames.
+    """
 
     def __init__(self, ring: Ring, picks: Any, shape: tuple[int, ...], anchor: int) -> None:
         """`anchor` is the column that the picks' offsets count from."""
         leaves: list[Pick]
         leaves, self._tree = optree.tree_flatten(picks)
-        (count, columns), self._size = shape, 0
-        self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], int]] = []
+        (count, columns), self._sizes = shape, [0, 0]
+        self._arrays: list[tuple[tuple[int, ...], np.dtype[Any], bool, int]] = []
         self._texts: list[tuple[int, Pick, slice]] = []
         encoded: dict[EncodedColumn, list[_Copy]] = {}
         copies: list[_Copy] = []
@@ -89,41 +92,50 @@ class Plan:
                 mode = IDS  # Its column looks them up afterwards.
             spec = _SPEC_OF_MODE.get(mode) or ring.layout.specs[pick.field]
             outer = (count,) if pick.span.length is None else (count, width)
-            self._arrays.append((outer + spec.shape, spec.dtype, self._size))
-            source = ring.columns.offsets[pick.field]
-            copied_by.append(_Copy(source, spec.nbytes, column, width, mode, self._size))
-            self._size += -(-count * width * spec.nbytes // _ALIGNMENT) * _ALIGNMENT
+            source, is_encoded = ring.columns.offsets[pick.field], copied_by is not copies
+            target = self._sizes[is_encoded]
+            self._arrays.append((outer + spec.shape, spec.dtype, is_encoded, target))
+            copied_by.append(_Copy(source, spec.nbytes, column, width, mode, target))
+            self._sizes[is_encoded] += -(-count * width * spec.nbytes // _ALIGNMENT) * _ALIGNMENT
         self._copies = np.array(copies, np.int64)
         self._encoded = [
             (column, np.array([_encoded_pick(one) for one in its_copies], np.int64))
             for column, its_copies in encoded.items()
         ]
         self._lines = _cache_lines(copies)
-        self._is_shared = count * sum(one.width * one.size for one in copies) >= _SHARED_BYTES
 
     def run(self, ring: Ring, grid: Array, offsets: Array | None = None) -> Any:
         """`offsets` say how far each cell's row lies from the ring's, if it is in another ring."""
-        size, count = self._size + _ALIGNMENT, len(grid)
-        raw = recycled(size) if size >= _SHARED_BYTES else np.empty(size, np.uint8)
+        raw, count = _allocate(self._sizes[0]), len(grid)
         packed = ring.columns.packed
         if offsets is None:
             packed, offsets = ring.columns.packed_for(grid)
         shared = (grid, self._copies, self._lines, packed, offsets, ring.index.counters, raw)
-        if self._is_shared:
+        if len(raw) >= _SHARED_BYTES:
             second_half = meanwhile(_gather, count // 2, count, *shared)
             start = min(_gather(0, count // 2, *shared), second_half())
         else:
             start = _gather(0, count, *shared)
         if start == _NOT_HELD:
             raise ValueError("the view's grid names a row that is not held. Widen its reach.")
+        memories = [raw[start:]]
+        if self._encoded:
+            raw = _allocate(self._sizes[1])
+            memories.append(raw[-raw.ctypes.data % _ALIGNMENT :])
         for column, picks in self._encoded:
-            decode_picks(column, picks, grid, raw[start:])
+            decode_picks(column, picks, grid, memories[1])
         ring.check_after_reading()
-        leaves = [np.ndarray(shape, dtype, raw, start + at) for shape, dtype, at in self._arrays]
+        leaves = [np.ndarray(shape, dtype, memories[i], at) for shape, dtype, i, at in self._arrays]
         for position, pick, columns in self._texts:
             cells = grid[:, columns].reshape(leaves[position].shape)
             leaves[position] = _strings(ring, pick, leaves[position], cells)
         return self._tree.unflatten(leaves)
+
+
+def _allocate(size: int) -> Array:
+    """With room to be aligned."""
+    size += _ALIGNMENT
+    return recycled(size) if size >= _SHARED_BYTES else np.empty(size, np.uint8)
 
 
 def _encoded_pick(one: _Copy) -> tuple[int, int, int, int]:

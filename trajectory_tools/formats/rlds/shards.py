@@ -20,7 +20,7 @@ SALVAGE = "Copy it again, or pass salvage=True to leave out what is damaged."
 class Record(NamedTuple):
     number: int  # Within its split.
     position: int  # In its file.
-    payload: bytes
+    payload: Array  # Of bytes.
 
 
 class Shard:

@@ -27,7 +27,7 @@ class LargeField:
     dtype: np.dtype[np.generic]
     encoding: Encoding
 
-    @property
+    @functools.cached_property
     def spec(self) -> Spec:
         return Spec(tuple(size or 0 for size in self.shape), self.dtype)
 
@@ -39,23 +39,24 @@ class LargeField:
             raise ValueError(f"field {self.key!r} is not {self.spec}: {error}") from None
 
     def decode(self, stored: list[bytes], targets: Targets) -> None:
+        if self.encoding == "image":
+            for value, target in zip(stored, targets.arrays()):
+                images.decode(value, target, self.shape[:2])
+            return
         spec = self.spec
         is_raw = self.encoding == "bytes" or (self.encoding == "floats" and spec.dtype == "float32")
         if is_raw and targets.spec.shape == spec.shape and {*map(len, stored)} == {spec.nbytes}:
             targets.fill(b"".join(stored))
             return
         for value, target in zip(stored, targets.arrays()):
-            if self._is_image(value):
+            # TF-Agents does not record whether it has compressed its images.
+            is_jpeg = len(value) != spec.nbytes or value.startswith(JFIF_START)
+            if self.encoding == "bytes or jpeg" and is_jpeg:
                 images.decode(value, target, self.shape[:2])
             elif target.shape == spec.shape:
                 target[...] = self._numbers(value, spec)
             else:
                 images.put(self._numbers(value, spec).astype(spec.dtype, copy=False), target)
-
-    def _is_image(self, value: bytes) -> bool:
-        if self.encoding == "bytes or jpeg":  # TF-Agents does not record which.
-            return len(value) != self.spec.nbytes or value.startswith(JFIF_START)
-        return self.encoding == "image"
 
     def _numbers(self, value: bytes, spec: Spec) -> Array:
         if self.encoding == "varints":
@@ -82,8 +83,7 @@ class ByteRanges(Container):
     def decode(self, values: Array, targets: Targets) -> None:
         stored = values["bytes"].tolist()
         if stored[0] is None:
-            with ranges.opened(self.path) as file:
-                stored = file.read(values)
+            stored = ranges.read_file(self.path, values)
         try:
             self._field.decode(stored, targets)
         except (ValueError, zlib.error) as error:

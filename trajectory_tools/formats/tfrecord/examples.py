@@ -23,7 +23,7 @@ class Divided(NamedTuple):
     """Consecutive records, without some of their features."""
 
     rest: list[bytes]
-    data: bytes  # All the payloads.
+    data: Array  # The bytes of all the payloads.
     features: Array  # [names, records, 2]: where each feature starts and stops in `data`.
     shifts: Array  # From a place in `data` to the same in the file, for each record.
 
@@ -32,24 +32,24 @@ class Divided(NamedTuple):
 
         A value is one entry of a list of bytes, or `size` numbers.
         """
-        data = self.data
-        spans, counts = _values(np.frombuffer(data, np.uint8), self.features[name], kind, size)
-        held = [data[start:stop] for start, stop in spans.tolist()]
+        spans, counts = _values(self.data, self.features[name], kind, size)
+        data = self.data.data
+        held = [bytes(data[start:stop]) for start, stop in spans.tolist()]
         offsets = spans[:, 0] + np.repeat(self.shifts, counts)
         return encoded.located(container, offsets, held), counts
 
 
-def divide(payloads: list[bytes], position: int, names: Sequence[str]) -> Divided:
-    """`position` is where the first of these records starts in its file."""
-    data, keys = b"".join(payloads), [name.encode() for name in names]
+def divide(data: Array, lengths: list[int], position: int, names: Sequence[str]) -> Divided:
+    """`data` has payloads of these lengths, whose first record is at `position` in its file."""
+    keys = [name.encode() for name in names]
     kept, edges, features = _divide(
-        np.frombuffer(data, np.uint8),
-        np.cumsum([0, *map(len, payloads)]),
+        data,
+        np.cumsum([0, *lengths]),
         np.frombuffer(b"".join(keys), np.uint8),
         np.cumsum([0, *map(len, keys)]),
     )
     joined, cuts = kept.tobytes(), edges.tolist()
-    shifts = position + HEADER_BYTES + FRAME_BYTES * np.arange(len(payloads))
+    shifts = position + HEADER_BYTES + FRAME_BYTES * np.arange(len(lengths))
     return Divided([joined[a:b] for a, b in zip(cuts, cuts[1:])], data, features, shifts)
 
 

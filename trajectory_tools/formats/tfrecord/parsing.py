@@ -60,7 +60,11 @@ def parsed(
         decoder.check_lengths(shard.path, payloads, shard.sidecar)
         found = {}
         try:
-            parts = examples.divide(payloads, position, [one.key for one in large.values()])
+            data, keys = (
+                np.frombuffer(b"".join(payloads), np.uint8),
+                [x.key for x in large.values()],
+            )
+            parts = examples.divide(data, list(map(len, payloads)), position, keys)
             for number, (field, one) in enumerate(large.items()):
                 if field in wanted:
                     found[field], counts = one.find(parts, number, container)

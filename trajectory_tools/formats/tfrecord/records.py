@@ -38,7 +38,7 @@ def damage_message(path: str, good: str, cause: str) -> str:
     return f"{path}: {cause}, after {good} good rows. Pass salvage=True to read those rows."
 
 
-def _checksums(payloads: list[bytes]) -> Array:
+def _checksums(payloads: list[bytes] | list[Array]) -> Array:
     crc = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
     return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
 
@@ -91,15 +91,20 @@ class Chunk:
             return f"a record claims {length:,} bytes, over the limit of 1 GiB"
         return ""
 
-    def checked(self) -> tuple[list[bytes], Array]:
-        """The payloads, and which of them are sound."""
-        spans = zip(self._starts.tolist(), self._ends.tolist())
-        payloads = [self._data[start:end] for start, end in spans]
+    def checked(self) -> tuple[list[Array], Array]:
+        """The payloads, with no copy, and which of them are sound."""
+        data = np.frombuffer(self._data, np.uint8)
+        payloads = [data[start:end] for start, end in self._spans()]
         return payloads, _checksums(payloads) == self._sums[: self.count]
+
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        return zip(self._starts.tolist(), self._ends.tolist())
 
     def payloads(self) -> Iterator[list[bytes]]:
         """Yields those before the first unsound one, and then raises if there is one."""
-        payloads, are_sound = self.checked()
+        data = self._data
+        payloads = [data[start:end] for start, end in self._spans()]
+        are_sound = _checksums(payloads) == self._sums[: self.count]
         good = int(np.append(~are_sound, True).argmax())
         if good:
             yield payloads[:good]
