@@ -23,7 +23,7 @@ from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path
 from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store import encoded
-from trajectory_tools.store.helper import cores, in_order, on_all_cores
+from trajectory_tools.store.helper import cores, on_all_cores
 
 _DAMAGED = -1
 
@@ -134,21 +134,16 @@ class Split:
         """A group's records, of which those that are not wanted have no steps."""
         container = self._containers_by_group[group]
         shard = self._shards[container]
-
-        def one(record: Record) -> tuple[int, tuple[Steps, Metadata]]:
-            try:
-                return record.number, decode(record, container)
-            except ValueError as error:
-                raise _misfit(shard, record, error) from None
-
-        wanted = (record for record in shard.records(self._salvage) if is_wanted[record.number])
         following = group.start
-        for number, found in (
-            in_order(one, wanted, ahead=1) if self.containers else map(one, wanted)
-        ):
-            yield from [({}, {})] * (number - following)
-            yield found
-            following = number + 1
+        for record in shard.records(self._salvage):
+            if is_wanted[record.number]:
+                try:
+                    found = decode(record, container)
+                except ValueError as error:
+                    raise _misfit(shard, record, error) from None
+                yield from [({}, {})] * (record.number - following)
+                yield found
+                following = record.number + 1
 
     @functools.cached_property
     def _containers_by_group(self) -> dict[range, int]:
