@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from trajectory_tools.views.episodes import Episodes
     from trajectory_tools.views.goals import Goal, Hindsight
     from trajectory_tools.views.joint import JointInfo
-    from trajectory_tools.views.reader import Info
+    from trajectory_tools.views.reader import FutureInfo, Info
     from trajectory_tools.views.rollouts import Rollouts
     from trajectory_tools.views.sequences import Sequences
     from trajectory_tools.views.steps import Steps
@@ -48,7 +48,7 @@ else:
             "formats.tfrecord.writer": ["TFRecordWriter"],
             "views.joint": ["JointInfo"],
             "plots": ["plots"],
-            "views.reader": ["Info"],
+            "views.reader": ["FutureInfo", "Info"],
             "sources.loading": ["load"],
             "store.priorities": ["Prioritized"],
             "testing": ["testing"],
@@ -70,6 +70,7 @@ __all__ = [
     "Chunks",
     "Episodes",
     "Files",
+    "FutureInfo",
     "Goal",
     "Hindsight",
     "Info",

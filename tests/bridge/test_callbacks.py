@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import tensorflow as tf
 
+import trajectory_tools as tt
 from tests.twin import example
 from trajectory_tools.bridge import callbacks
 
@@ -59,6 +60,17 @@ def test_iterators_leave_nothing_behind():
         next(iter(example().as_dataset(2)))
         gc.collect()
     assert len(callbacks._cursors) <= before + 2
+
+
+def test_a_traced_function_may_outlive_its_iterator_and_dataset():
+    def traced():
+        iterator = iter(example(priorities=tt.Prioritized()).as_dataset(2))
+        next(iterator)
+        return tf.function(lambda: next(iterator)[1].ids).get_concrete_function()
+
+    read = traced()
+    gc.collect()
+    assert all(len(read()) == 2 for _ in range(3))
 
 
 def test_an_iterator_that_opens_during_the_closing_is_closed(monkeypatch):

@@ -185,10 +185,10 @@ def test_stacked_samples_are_the_agents_side_by_side(view, axis):
         return optree.tree_map(lambda *leaves: np.stack(leaves, axis), *parts)
 
     assert_same(stacked, side_by_side(items, axis))
-    own = {agent: (one.present, one.goal, one.goal_distance) for agent, one in infos.items()}
-    assert_same((info.present, info.goal, info.goal_distance), side_by_side(own, 1))
-    timed = {agent: (one.mask, one.returns) for agent, one in infos.items()}
-    assert_same((info.mask, info.returns), side_by_side(timed, info.ids.ndim))
+    for name in set(info._fields) & {"present", "goal", "goal_distance", "mask", "returns"}:
+        own = {agent: getattr(one, name) for agent, one in infos.items()}
+        expected = side_by_side(own, info.ids.ndim if name in ("mask", "returns") else 1)
+        np.testing.assert_array_equal(getattr(info, name), expected, strict=True)
     assert_same((info.ids, info.state), (infos["a"].ids, infos["a"].state))
 
 

@@ -37,7 +37,7 @@ class Cursor(Protocol):
 class _Open(NamedTuple):
     cursor: Cursor
     is_open: Array
-    opener: object
+    caller: object  # TensorFlow holds it weakly, and a traced function may outlive the dataset.
 
 
 _cursors: dict[int, _Open] = {}  # By the ticket that TensorFlow holds for each.
@@ -60,7 +60,7 @@ def dataset(
     def call(state: Array) -> list[Array]:
         _calls_under_way.append(None)
         try:
-            return _advance(open_at, state)
+            return _advance(open_at, state, call)
         finally:
             _calls_under_way.pop()
 
@@ -133,13 +133,13 @@ def shared(shape: tuple[int, ...], value: bool | int | list[int]) -> Array:
     return array
 
 
-def _advance(open_at: Callable[[Bookmark], Cursor], state: Array) -> list[Array]:
+def _advance(open_at: Callable[[Bookmark], Cursor], state: Array, caller: object) -> list[Array]:
     """The state is a ticket and a bookmark. A ticket is good for one call, so a state that comes
     from a checkpoint finds no cursor, and opens one. A cursor goes when its ticket does."""
     ticket, *bookmark = state.tolist() or [0]
     found = _cursors.get(ticket)
-    if found is None or found.opener is not open_at:
-        found, ticket = _Open(open_at(bookmark), shared((), True), open_at), 0
+    if found is None or found.caller is not caller:
+        found, ticket = _Open(open_at(bookmark), shared((), True), caller), 0
     arrays, bookmark = found.cursor.advance()
     _cursors.pop(ticket, None)
     ticket = secrets.randbits(63)

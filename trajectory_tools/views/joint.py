@@ -13,7 +13,7 @@ import numpy as np
 
 from trajectory_tools.schema.rows import LAST
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.schema.trajectories import Trajectory, Transition
+from trajectory_tools.schema.trajectories import Trajectory, Transition, named_tuple
 from trajectory_tools.store.anchors import WHOLE, Reach
 from trajectory_tools.store.filters import EpisodeFilter
 from trajectory_tools.store.gather import Span
@@ -22,7 +22,7 @@ from trajectory_tools.store.store import Store, locked
 from trajectory_tools.views import stacking
 from trajectory_tools.views.alignment import Alignment, agents_view
 from trajectory_tools.views.chunks import Chunk
-from trajectory_tools.views.reader import Batch, Gathered, Reader
+from trajectory_tools.views.reader import Batch, FutureInfo, Gathered, Reader
 from trajectory_tools.views.view import AnyView, View
 
 _TRIES = 20
@@ -43,9 +43,9 @@ class JointInfo(NamedTuple):
     present: Array  # [B]: whether the agent has any part in the item.
     state: Any  # The global state, shaped as the view shapes observations; () if there is none.
     next_state: Any  # For `Transitions`; otherwise ().
-    goal: Any = ()  # These three are the agent's own, as in `Info`.
-    goal_distance: Any = ()
-    returns: Any = ()
+
+
+JointFutureInfo = named_tuple("JointFutureInfo", (*JointInfo._fields, *FutureInfo._fields[4:]))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -204,7 +204,8 @@ class JointReader(Reader):
         def finished(gathered: Gathered, present: Array) -> tuple[Any, JointInfo]:
             items, _, mask, *future = gathered
             shared = info.ids, info.probabilities, info.weights
-            return items, JointInfo(*shared, mask, present, *states, *future)
+            info_type = JointFutureInfo if future else JointInfo
+            return items, info_type(*shared, mask, present, *states, *future)
 
         if not self._stacks:
             pairs = map(finished, self._gather_each(readers, grids, random), present)

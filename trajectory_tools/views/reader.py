@@ -29,15 +29,27 @@ class Info(NamedTuple):
     probabilities: Array  # [B]: the chance of drawing each item.
     weights: Array  # [B]: importance weights; 1 without priorities.
     mask: Array  # Shaped like `ids`; false on padding.
-    goal: Any = ()  # With a `Goal`: observations [B].
-    goal_distance: Any = ()  # [B]: the steps from the anchor to its goal.
-    returns: Any = ()  # With `returns=`: shaped like `mask`, and 0 where that is false.
+
+
+class FutureInfo(NamedTuple):
+    """The `Info` of a view that has `goal=` or `returns=`. What it did not ask for is `()`.
+
+    It is a class apart because even empty fields make tf.data's `next` a fifth slower.
+    """
+
+    ids: Array
+    probabilities: Array
+    weights: Array
+    mask: Array
+    goal: Any  # With a `Goal`: observations [B].
+    goal_distance: Any  # [B]: the steps from the anchor to its goal.
+    returns: Any  # Shaped like `mask`, and 0 where that is false.
 
 
 Batch = tuple[Any, Any]
 """Items and their info, or a dict of each by agent."""
 Gathered = tuple[Any, ...]
-"""Items, ids and mask; and for a view that looks ahead, the last three fields of `Info`."""
+"""Items, ids and mask; and for a view that looks ahead, the last three fields of `FutureInfo`."""
 
 
 class Reader:
@@ -106,7 +118,8 @@ class Reader:
         items, ids, *others = self.gather(ring, self.view.grid(ring.index, anchors), random)
         if self.store.settings is not None and ids.ndim == 2 and len(ids):
             self.store.anchor_columns.note(ids, anchor_column(self.view, ids.shape[1]))
-        return items, Info(ids, probabilities, weights, *others)
+        info_type = FutureInfo if self._looks_ahead else Info
+        return items, info_type(ids, probabilities, weights, *others)
 
     def gather(
         self, ring: Ring, grid: Array, random: Array | None = None, offsets: Array | None = None
