@@ -31,7 +31,6 @@ class Entry:
     setup: str
     function: str
     options: dict
-    target_share: float = 1
 
     @property
     def name(self) -> str:
@@ -192,15 +191,11 @@ def read_files(small: Workload, image: Workload) -> Iterator[Case]:
 def windows_from_files(small: Workload, image: Workload) -> Iterator[Case]:
     for load, length, target in ((small, 8, 200), (image, 4, 25)):
         options = {"load": load.one_lane(), "length": length}
-        streamed = entry("ours.files.windows", "4 times the memory budget", fits=False, **options)
         yield Case(
             f"Windows from files, {load.name} {length}",
             "windows/s",
             target,
-            [
-                entry("ours.files.windows", "in memory", fits=True, **options),
-                replace(streamed, target_share=0.5),
-            ],
+            [entry("ours.files.windows", "in memory", **options)],
             [
                 entry("peers.tf_agents_files.windows", setup, tuned=tuned, **options)
                 for setup, tuned in (

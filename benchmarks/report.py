@@ -23,7 +23,7 @@ def _comparison(case: Case, entry: Entry, results: Results) -> dict:
     ours, limit = values.get(entry.name), values.get(case.limit.name) if case.limit else None
     baseline = limit if case.against_limit else values.get(peer)
     ratios = _ratios(case, ours, baseline) if ours and baseline else None
-    target = case.target * entry.target_share
+    target = case.target
     return {
         "interface": entry.setup,
         "ours": ours and median(ours),

@@ -63,14 +63,12 @@ def blocks(load: Workload, own: bool) -> Work:
     return reading.passes(load, datasets.rows(_source(load, own), batch_size=reading.BLOCK_ROWS))
 
 
-def windows(load: Workload, length: int, fits: bool) -> Work:
+def windows(load: Workload, length: int) -> Work:
     paths = files.written_by_tf_agents(load)
-    size = sum(map(os.path.getsize, paths))
-    budget = 4 * size if fits else size // 4
 
     def start():
         view = tt.Windows(length)
-        return iter(datasets.sample(paths, view, load.batch_size, memory_budget=budget))
+        return iter(datasets.sample(paths, view, load.batch_size))
 
     return Work(rate_with_loading(start, load.batch_size), reading.check(load, next(start())[0]))
 
