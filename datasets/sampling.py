@@ -75,6 +75,8 @@ def sample(
     refuse_options(options)
     parts = [component.part for component in source.components]
     request.memory_budget /= max(sum(part.files is not None for part in parts), 1)
+    if aligned and agents is None:
+        request.agents = _common_agents(parts)
     by_source = [request.feeds(part) for part in parts]
     has_agents = any(len(part.agents) > 1 for part in parts)
     if not has_agents:  # Their names do not matter.
@@ -167,6 +169,17 @@ def rows(
     return tf.data.Dataset.zip(made) if len(made) > 1 else next(iter(made.values()))
 
 
+def _common_agents(parts: list[Part]) -> list[Hashable]:
+    """In the first source's order, so that a place in a stack is one agent's in every item."""
+    names = [list(part.agents) for part in parts]
+    if any(set(found) != set(names[0]) for found in names):
+        raise ValueError(
+            f"the sources of a mixture have different agents: {names}. Name those that all have "
+            "in agents=."
+        )
+    return names[0]
+
+
 def _has_rows(series: Series, episodes: EpisodeFilter) -> bool:
     """The answer is the same for every worker."""
     if episodes.chosen:
@@ -241,7 +254,8 @@ class _Request:
         self, files: Files | MappedFiles, episodes: EpisodeFilter
     ) -> dict[Hashable, Feed]:
         chosen = choose_agents(Part(files).agents, self.agents)
-        if self.agents is None and len(chosen) > 1:  # An agent with no rows there never gets any.
+        if self.agents is None and len(chosen) > 1 and not self.aligned:
+            # An agent with no rows there never gets any.
             chosen = [
                 agent for agent in chosen if _has_rows(files.series[agent], episodes)
             ] or chosen

@@ -6,8 +6,9 @@ import tensorflow as tf
 
 import trajectory_tools as tt
 from tests.parts import numbered, team
+from tests.toys import Shifts
 from tests.twin import assert_same, example
-from trajectory_tools import datasets
+from trajectory_tools import collectors, datasets
 
 VIEW = tt.Windows(1)
 
@@ -164,3 +165,19 @@ def test_a_prioritised_buffer_mixes_with_a_selection_of_itself():
     weights = {10: 1, 11: 1 / 3, 20: 0.5, 21: 0.5, 22: 0.5}
     assert by_observation(items, info.weights) == pytest.approx(weights)
     assert by_observation(items, info.ids[:, 0]) == {10: 0, 11: 1, 20: 3, 21: 4, 22: 5}
+
+
+def test_a_stack_of_a_mixture_has_one_order_of_agents():
+    def played(shifts):
+        buffers = tt.AgentBuffers()
+        env = collectors.make_env(lambda: Shifts(shifts))
+        collectors.MultiAgentDriver(env, buffers=buffers, seed=0).run(episodes=1)
+        return buffers
+
+    def drawn(other):
+        mixture = datasets.mix([played({"a": (0, 4), "b": (0, 2)}), played(other)], [1, 1])
+        return first_batch(mixture, tt.Transitions(), aligned=True, stack=True)[1]
+
+    assert drawn({"b": (0, 2), "a": (0, 4)}).present.all(axis=0).tolist() == [True, False]
+    with pytest.raises(ValueError, match="different agents"):
+        drawn({"x": (0, 4), "y": (0, 2)})
