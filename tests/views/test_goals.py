@@ -7,6 +7,7 @@ import pytest
 
 import trajectory_tools as tt
 from tests import twin
+from tests.parts import team
 from tests.twin import assert_same, episode, example, stack, take, whole
 from trajectory_tools import datasets
 
@@ -181,3 +182,18 @@ def test_hindsight_takes_other_keys_and_leaves_an_action_whose_outcome_is_unknow
 def test_mistakes_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         goal_episodes().sample(make(), 4)
+
+
+@pytest.mark.parametrize("burn_in", [0, 3])
+def test_an_agent_that_is_away_at_a_sequences_anchor_still_has_its_goal(burn_in):
+    buffers, goal = team(episodes=1), tt.Goal("final")
+    final = whole(buffers["b"], tt.Windows(1, goal=goal))[1].goal[0]
+    info = whole(buffers, tt.Sequences(2, burn_in, 1, goal=goal), aligned=True)[1]["b"]
+    assert info.present.any() and (info.goal[info.present] == final).all()
+    assert not info.goal[~info.present].any()
+
+
+@pytest.mark.parametrize("view", [tt.Windows, tt.Chunks])
+def test_an_absent_agent_has_no_goal(view):
+    info = whole(team(episodes=1), view(3, goal=tt.Goal("final")), aligned=True)[1]["b"]
+    assert not info.present.all() and not info.goal[~info.present].any()

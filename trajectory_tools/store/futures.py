@@ -154,6 +154,18 @@ def _row(cell: int) -> int:
     return max(cell, ~cell)
 
 
+@inline
+def _nearest_real(grid: Array, line: int, anchor: int) -> int:
+    """For an agent that is away at the anchor: its next row in the item, or else its last."""
+    found = ABSENT
+    for column in range(grid.shape[1]):
+        if grid[line, column] >= 0:
+            found = grid[line, column]
+            if column > anchor:
+                break
+    return found
+
+
 @kernel
 def _with_goals(
     grid: Array,
@@ -175,8 +187,11 @@ def _with_goals(
         prefetch(address(places) + 8 * slot_of(_row(grid[i, anchor]), origin, capacity))
     for i in range(count):
         chance, wider[i, columns] = uniform(random, i), ABSENT
-        if grid[i, anchor] != ABSENT:
-            slot = slot_of(_row(grid[i, anchor]), origin, capacity)
+        cell = grid[i, anchor]
+        if cell == ABSENT:
+            cell = _nearest_real(grid, i, anchor)
+        if cell != ABSENT:
+            slot = slot_of(_row(cell), origin, capacity)
             remaining = int(np.int64(places[slot, _REMAINING]))
             if chance < share:
                 even = 1 + int(chance / share * remaining)
