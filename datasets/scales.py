@@ -81,9 +81,13 @@ class Scales:
         return self._found[path]
 
     def dtype(self, path: Path) -> tf.DType | None:
-        if self._statistics.dtype is None or path not in self.paths:
-            return None
-        return tf.as_dtype(nests.value_at(self._statistics.dtype, path))
+        """Rewards that are whole numbers count as float32, since sums of them are scaled too."""
+        dtype = None
+        if self._statistics.dtype is not None and path in self.paths:
+            dtype = tf.as_dtype(nests.value_at(self._statistics.dtype, path))
+        if path[0] == "reward" and dtype != tf.float64 and dtype != tf.float16:
+            return tf.float32
+        return dtype
 
     def _scale(self, path: Path) -> Scale:
         dtype, zero_rows = self.dtype(path), self._statistics.zero_rows

@@ -227,3 +227,13 @@ def test_mistakes_are_named(team):
     )
     with pytest.raises(ValueError, match="'observation' has no quantiles"):
         normalize.normalize_observation(wide)
+
+
+def test_whole_rewards_are_scaled_as_their_returns_are():
+    buffer, rows = tt.ReplayBuffer(), stack(episode(0, [10, 30, 40], True))
+    buffer.add_episode(rows._replace(reward=np.int64(rows.reward)))
+    normalize = datasets.normalizer(datasets.statistics(buffer), ["reward"], mode="min_max")
+    batches = datasets.single_pass(buffer, tt.Windows(1, returns=1.0), 9).map(normalize)
+    items, info = next(batches.as_numpy_iterator())
+    assert items.reward.ravel().tolist() == [0.25, 0.75, 1]
+    assert info.returns.ravel().tolist() == [2, 1.75, 1]
