@@ -182,3 +182,22 @@ def test_buffers_draw_alike_only_if_they_share_a_seed(tmp_path):
         for seed in ({}, {"seed": 0}):
             first, second = (make(**seed).sample(tt.Windows(1), 32)[1].ids for _ in range(2))
             assert np.array_equal(first, second) == bool(seed)
+
+
+@pytest.mark.parametrize("added", [0, 1, 3])
+def test_a_stock_checkpoint_holds_no_rows_from_before_a_clear(added, tmp_path):
+    rows = stack(episode(0, [1] * 12, True))
+    spec = tf.nest.map_structure(lambda leaf: tf.TensorSpec((), leaf.dtype), rows)
+    stock = TFUniformReplayBuffer(spec, 2, 10)
+    for step in [*range(5, 12), None, *range(added)]:
+        if step is None:
+            stock.clear()
+        else:
+            stock.add_batch(tf.nest.map_structure(lambda leaf, at=step: leaf[[at, at]], rows))
+    path = tf.train.Checkpoint(buffer=stock).save(tmp_path / "stock")
+    ours = tt.ReplayBuffer(spec, 20)
+    tf.train.Checkpoint(buffer=ours).restore(path).expect_partial()
+    assert len(ours) == 2 * added
+    if added:
+        held = next(datasets.rows(ours, 99).as_numpy_iterator())
+        assert held.observation.tolist() == list(range(added)) * 2

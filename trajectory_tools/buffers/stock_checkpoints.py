@@ -1,7 +1,7 @@
 """Reads the rows in a checkpoint of TF-Agents' `TFUniformReplayBuffer`.
 
 Its tables have a stretch of equal length for each environment, in which step n is at n modulo that
-length. The number of stretches is not saved, but the newest step's id is in each.
+length. The number of stretches is not saved, but the highest id is in each once.
 """
 
 import numpy as np
@@ -40,8 +40,8 @@ def restore(read: ReadVariable, store: Store) -> None:
 
 def _written(ids: Array, newest: int, layout: Layout, leaves: list[Array]) -> tuple[Array, int]:
     """The rows that hold steps, oldest first, and the number of environments."""
-    if newest > 0:
-        lanes = int((ids == newest).sum())
+    if (highest := max(newest, ids.max())) > 0:  # Rows from before a `clear` keep their ids.
+        lanes = int((ids == highest).sum())
     else:  # The id 0 is also that of unwritten rows. No written row has two step types of 0.
         step_types = layout.under("step_type") + layout.under("next_step_type")
         lanes = max(int(np.any([leaves[field] for field in step_types], axis=0).sum()), 1)
