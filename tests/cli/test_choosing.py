@@ -68,3 +68,11 @@ def test_a_choice_that_cannot_be_met_writes_nothing(options, message, source, tm
     result = convert(source, tmp_path / "out", options)
     assert result.exit_code == 2 and message in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_episodes_without_rewards_are_not_ranked(tmp_path):
+    buffer = tt.ReplayBuffer()
+    buffer.add_episode(stack(episode(0, [np.nan], True)))
+    tt.export(buffer, tmp_path / "in")
+    result = convert(tmp_path / "in", tmp_path / "out", "--best 0.5")
+    assert result.exit_code == 2 and "reward of NaN" in result.stderr

@@ -34,6 +34,11 @@ def choose(source: Source, best: str | None, min_length: int | None, where: list
         if share is not None:
             mask &= np.isin(table["ending"], ["terminated", "truncated"])
             lines = np.flatnonzero(mask)
+            if len(unranked := table["id"][lines[np.isnan(table["total_reward"][lines])]]):
+                raise ValueError(
+                    f"--best ranks episodes by their rewards, and episode {unranked[0]} has a "
+                    "reward of NaN. Choose with --where or --min-length instead."
+                )
             ranked = lines[np.argsort(-table["total_reward"][lines], kind="stable")]
             mask[ranked[math.ceil(share * len(lines)) :]] = False
         ids = table["id"]
