@@ -201,7 +201,12 @@ class MultiAgentDriver:
 
     def _reset(self) -> None:
         self._recorder.cut()
-        self._acting = self._observe(self._copies.reset(self._seed), None)
+        self._acting = self._observe(
+            self._copies.reset(
+                None if self._seed is None else range(self._seed, self._seed + self._copies.size)
+            ),
+            None,
+        )
         self.env.claim(self._token)
 
     def _tick(self, active: Array | None, deterministic: bool) -> Array:

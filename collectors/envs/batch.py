@@ -36,7 +36,7 @@ class Environment:
     def agents(self) -> list[Hashable]:
         """Those known so far. A lone agent is named "agent"."""
         if not self.copies.specs:
-            self.copies.reset(0)
+            self.copies.reset(range(self.copies.size))
         return [agent for agent in self.copies.specs if agent is not JOINT]
 
     def spec(self, agent: Hashable = None) -> AgentSpec:
@@ -58,6 +58,13 @@ class Environment:
 
         specs = STEP_TYPE, REWARD, DISCOUNT, self.spec(agent).observation.spec
         return TimeStep._make(map(_tensor_specs, specs))
+
+    def twin(self) -> "Environment":
+        """As many copies again, which share no episode with these."""
+        return Environment(self.make_copies)
+
+    def sync_twin(self, twin: "Environment") -> None:
+        """Gives a twin what these copies have learnt, such as the statistics of observations."""
 
     def request_reset(self) -> None:
         """Makes the next driver to use it start new episodes, and cut those that it has open."""

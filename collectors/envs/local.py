@@ -48,10 +48,10 @@ class LocalCopies:
         self.masked: set[Hashable] = set()  # The agents whose masks come from the info.
         self.tick = Tick({}, {})
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seeds: Sequence[int] | None) -> Tick:
         self.tick = Tick({}, {})
         for adapter in self.adapters:
-            adapter.reset(None if seed is None else seed + adapter.index)
+            adapter.reset(None if seeds is None else seeds[adapter.index])
         return self.tick
 
     def step(self, actions: Actions, active: Array | None) -> Tick:

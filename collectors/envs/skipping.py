@@ -1,6 +1,6 @@
 """Frame skip: several ticks of the inner copies, merged into one."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -17,9 +17,9 @@ class SkippingCopies(WrappedCopies):
         self._frames, self._record = frames, record
         self._steps = np.zeros(self.size, np.int32)
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seeds: Sequence[int] | None) -> Tick:
         self._steps[:] = 0
-        return self._merge([self._inner.reset(seed)])
+        return self._merge([self._inner.reset(seeds)])
 
     def step(self, actions: Actions, active: Array | None) -> Tick:
         going = np.ones(self.size, bool) if active is None else active.copy()

@@ -1,6 +1,6 @@
 """What every kind of environment is reduced to: a record for each agent in each copy, each tick."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,6 +47,7 @@ class AgentSpec:
         fields = [(name, spec.dtype, spec.shape) for name, spec in zip(names, specs)]
         self.dtype = np.dtype(HEADER.descr + fields)
         self.mask_fields = [names[i] for i in self.observation.under(MASK)]
+        self.value_counts = [_value_counts(spec) for spec in self.action.specs]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AgentSpec, (self.observation.spec, self.action.spec, self.extras.spec)
@@ -56,6 +57,26 @@ class AgentSpec:
         limits = [np.array(bounds(spec), float).tobytes() for spec in self.action.specs]
         return str(self.observation.describe()), str(self.action.describe()), self.dtype, *limits
 
+    def legal(self, records: Array) -> list[Array | None]:
+        """For each leaf of the action, which values are allowed; None where all are.
+
+        A mask is `[streams, values]`: an entry for each value of each of the leaf's integers.
+        """
+        masks: list[Array | None] = [None] * len(self.action.specs)
+        if not self.mask_fields:
+            return masks
+        entries = np.hstack([records[name].reshape(len(records), -1) for name in self.mask_fields])
+        column = 0
+        for i, counts in enumerate(self.value_counts):
+            if counts and column < entries.shape[1]:
+                masks[i] = entries[:, column : column + sum(counts)] != 0
+            column += sum(counts)
+        if column != entries.shape[1]:
+            raise ValueError(
+                f"the action mask has {entries.shape[1]} entries for {column} action values"
+            )
+        return masks
+
     def observations(self, records: Array) -> Any:
         return self.observation.unflatten([records[name] for name in self.observation_fields])
 
@@ -64,6 +85,16 @@ def bounds(spec: Spec) -> tuple[Array, Array]:
     """A spec's minimum and maximum for each element; infinite where it has none."""
     low, high = (-np.inf, np.inf) if spec.minimum is None else (spec.minimum, spec.maximum)
     return np.broadcast_to(low, spec.shape), np.broadcast_to(high, spec.shape)
+
+
+def _value_counts(spec: Spec) -> list[int]:
+    """How many values each integer of a leaf can take. Empty unless the leaf is discrete."""
+    if spec.dtype.kind == "b":
+        return [2] * spec.size
+    if spec.dtype.kind not in "iu" or spec.minimum is None:
+        return []
+    lows, highs = (limit.ravel().tolist() for limit in bounds(spec))
+    return [high - low + 1 for low, high in zip(lows, highs)]
 
 
 def under_way(records: Array) -> Array:
@@ -106,7 +137,7 @@ class Copies(Protocol):
     traits: Traits
     specs: dict[Hashable, AgentSpec]  # Filled by the first reset, and whenever an agent is new.
 
-    def reset(self, seed: int | None) -> Tick: ...
+    def reset(self, seeds: Sequence[int] | None) -> Tick: ...
 
     def step(self, actions: Actions, active: Array | None) -> Tick: ...
 

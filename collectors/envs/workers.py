@@ -102,14 +102,14 @@ class Workers:
         self.size, self.traits = edges[-1], traits[0]
         self.specs: dict[Hashable, AgentSpec] = {}
 
-    def reset(self, seed: int | None) -> Tick:
+    def reset(self, seeds: Sequence[int] | None) -> Tick:
         for i, worker in enumerate(self._workers):
             if worker.busy or not worker.stop.alive:  # Interrupted in mid-reply, dead or closed.
                 worker.stop()
                 self._workers[i] = _Worker(self._makers[i])
                 self._workers[i].receive()
         for worker, span in zip(self._workers, self._spans):
-            worker.send(("reset", None if seed is None else seed + span.start))
+            worker.send(("reset", None if seeds is None else seeds[span]))
         return self._collect()
 
     def step(self, actions: Actions, active: Array | None) -> Tick:

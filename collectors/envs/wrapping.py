@@ -1,7 +1,7 @@
 """What wrappers are built from."""
 
 import abc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,8 @@ class _MappedCopies(WrappedCopies):
         super().__init__(inner)
         self._wrapper = wrapper
 
-    def reset(self, seed: int | None) -> Tick:
-        return self._map(self._inner.reset(seed))
+    def reset(self, seeds: Sequence[int] | None) -> Tick:
+        return self._map(self._inner.reset(seeds))
 
     def step(self, actions: Actions, active: Array | None) -> Tick:
         specs = self._inner.specs
