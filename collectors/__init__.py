@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from trajectory_tools.collectors.envs.batch import Environment
     from trajectory_tools.collectors.envs.make import make_env
     from trajectory_tools.collectors.labels import Labels
+    from trajectory_tools.collectors.policies.actor import Actor
+    from trajectory_tools.collectors.policies.critic import Critic
     from trajectory_tools.collectors.policies.exploration import (
         Boltzmann,
         EpsilonGreedy,
@@ -17,10 +19,11 @@ if TYPE_CHECKING:
         Linear,
         OrnsteinUhlenbeck,
     )
-    from trajectory_tools.collectors.policies.models import Actor, Critic
     from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
+    from trajectory_tools.collectors.policies.pool import Pool
     from trajectory_tools.collectors.remote.driver import RayDriver
     from trajectory_tools.collectors.results import Episode, Result
+    from trajectory_tools.collectors.rollouts import RolloutInfo
 else:
     __getattr__ = _lazy.exports(
         __name__,
@@ -35,7 +38,10 @@ else:
                 "Linear",
                 "OrnsteinUhlenbeck",
             ],
-            "policies.models": ["Actor", "Critic"],
+            "policies.actor": ["Actor"],
+            "policies.critic": ["Critic"],
+            "policies.pool": ["Pool"],
+            "rollouts": ["RolloutInfo"],
             "policies.parameter_noise": ["ParameterNoise"],
             "labels": ["Labels"],
             "remote.driver": ["RayDriver"],
@@ -57,8 +63,10 @@ __all__ = [
     "MultiAgentDriver",
     "OrnsteinUhlenbeck",
     "ParameterNoise",
+    "Pool",
     "RayDriver",
     "Result",
+    "RolloutInfo",
     "make_env",
     "wrappers",
 ]

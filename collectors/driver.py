@@ -1,38 +1,31 @@
 """`MultiAgentDriver`: steps environments with policies, and stores what happens."""
 
 import contextlib
-import math
-import time
-from collections.abc import Generator, Hashable, Iterator, Sequence
-from typing import Self
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Literal, overload
 
-import numpy as np
-
+from trajectory_tools.collectors.base import Driver
 from trajectory_tools.collectors.envs.batch import Environment
-from trajectory_tools.collectors.envs.make import EnvSource, make_env
-from trajectory_tools.collectors.envs.steps import ACTING, IDLE, WAITING, Tick, under_way
+from trajectory_tools.collectors.envs.make import EnvSource
+from trajectory_tools.collectors.loop import EnvironmentLoop
 from trajectory_tools.collectors.observers import Observers, Target
-from trajectory_tools.collectors.policies.bound import ActingContext
-from trajectory_tools.collectors.policies.multi_agent import MultiAgentPolicy, Policies
+from trajectory_tools.collectors.policies.binding import PolicyLike
+from trajectory_tools.collectors.policies.multi_agent import Assignment, Policies
 from trajectory_tools.collectors.progress import (
-    Progress,
     StopFlag,
     checked_limit,
     checked_limits,
     deferred_interrupt,
 )
-from trajectory_tools.collectors.recorder import EpisodeRecorder
 from trajectory_tools.collectors.results import Episode, Result
-from trajectory_tools.schema.rows import JOINT
-from trajectory_tools.schema.specs import Array, Layout
-
-_FLUSH_SECONDS = 0.05
-_FLUSH_BYTES = 2 << 20
-_NO_COPIES = np.empty(0, np.intp)
-Records = dict[Hashable, Array]
+from trajectory_tools.collectors.rollouts import RolloutInfo, RolloutLog, stacked
+from trajectory_tools.collectors.roster import Roster
+from trajectory_tools.collectors.seeding import Seeding
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.trajectories import Transition
 
 
-class MultiAgentDriver:
+class MultiAgentDriver(Driver):
     """Collects from all copies of an environment, with one compiled call a tick for all policies.
 
     Args:
@@ -42,7 +35,8 @@ class MultiAgentDriver:
             observations to a batch of actions.
         buffers: `AgentBuffers`, any mapping of objects with `add_batch`, or None.
         observers: A `TFRecordWriter`, or TF-Agents observers in a dict by agent, or a list of both.
-        seed: Copy i is reset with `seed + i`. It also seeds every random choice of the policies.
+        seed: Decides the episodes and the policies' draws. Without it, each run differs.
+        record: The agents whose rows are kept; by default all. Results have every agent's return.
         deterministic: Turns sampling and exploration off.
         jit_compile: Whether the policies go through XLA; by default, if they can.
     """
@@ -53,30 +47,62 @@ class MultiAgentDriver:
         policies: Policies = None,
         buffers: Target | None = None,
         observers: Target | Sequence[Target] = (),
-        seed: int | None = 0,
+        seed: int | None = None,
         *,
+        record: Collection[Hashable] | None = None,
         deterministic: bool = False,
         jit_compile: bool | None = None,
     ) -> None:
-        self.env: Environment = env if isinstance(env, Environment) else make_env(env)
+        super().__init__(env, jit_compile)
         self.buffers, self.deterministic = buffers, deterministic
-        self.steps = 0  # Taken so far. Schedules follow it; set it when resuming.
-        self._copies = self.env.copies
-        self._observers = Observers(buffers, observers, self._copies.traits.several_agents)
-        self._policy = MultiAgentPolicy(policies, self._copies.size, seed, jit_compile)
-        self._recorder = EpisodeRecorder(self._observers, self._copies.size, seed)
-        self._seed = seed
-        self._token = object()  # Stands for this driver, which the environment must not keep alive.
-        self._reset()
-        self._observers.check_agents(self.env.agents)
+        self.rollout_result = Result(0, ())  # The episodes that ended in the last rollout.
+        copies = self.env.copies
+        targets = Observers(buffers, observers, copies.traits.several_agents)
+        roster = Roster(copies, Assignment(policies), targets, self._recorded(record), jit_compile)
+        self._loop = EnvironmentLoop(self.env, roster, Seeding.of(seed))
+        targets.check_agents(self.env.agents)
+
+    @property
+    def steps(self) -> int:
+        """Taken so far. Schedules follow it. To resume without a checkpoint, set it first."""
+        return self._loop.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._loop.set_steps(whole_number("steps", int(steps), least=0, most=None))
+
+    @property
+    def env_seeds(self) -> list[int]:
+        """The seed with which each copy was last reset."""
+        self._loop.resume()
+        return list(self._loop.env_seeds)
+
+    @property
+    def policies(self) -> Mapping[Hashable, PolicyLike]:
+        """Each agent's, read only."""
+        return self._by_agent()
+
+    @policies.setter
+    def policies(self, _: object) -> None:
+        raise AttributeError("policies cannot be assigned. Use driver.set_policy(agent, policy).")
+
+    def set_policy(self, agent: Hashable, policy: PolicyLike) -> None:
+        """Gives an agent another policy from its next action on, in episodes under way too.
+
+        A policy that this driver has had before is not traced again.
+        """
+        self._check_agents([agent])
+        self._loop.resume()
+        self._loop.flush()
+        self._loop.roster.assign(self._assignment.with_changes({agent: policy}))
 
     def collect_step(self) -> Result:
         """One tick of every copy."""
-        before = self.steps
-        self._resume()
-        self._tick(None, self.deterministic)
-        self._flush()
-        return self.take_result(before)
+        loop, before = self._loop, self.steps
+        loop.resume()
+        loop.tick(None, self.deterministic)
+        loop.flush()
+        return loop.take_result(before)
 
     def run(
         self,
@@ -97,18 +123,7 @@ class MultiAgentDriver:
             progress: Whether to show a bar; by default, once the run has taken a second.
         """
         steps, episodes = checked_limits(steps, episodes, stop)
-        before, bar = self.steps, Progress(steps, episodes, progress)
-        self._recorder.take_finished()  # Those of a run that failed.
-        with (
-            deferred_interrupt() as interrupted,
-            contextlib.closing(bar),
-            contextlib.closing(self.ticks(steps, episodes, stop, deterministic)) as ticks,
-        ):
-            for ended in ticks:
-                bar.update(self.steps - before, ended)
-                if interrupted.is_set():
-                    break
-        return self.take_result(before)
+        return self._loop.run(steps, episodes, stop, self._setting(deterministic), progress)
 
     def episodes(
         self,
@@ -121,173 +136,65 @@ class MultiAgentDriver:
 
         Episodes that an earlier run left under way are cut.
         """
-        count = checked_limit("episodes", count)
-        if any(under_way(records).any() for records in self._acting.values()):
-            self.env.request_reset()
-        self._recorder.take_finished()  # Those of a run that failed.
-        self._recorder.keeps_rows = True
+        count, loop = checked_limit("episodes", count), self._loop
+        loop.cut_episodes_under_way()
+        loop.recorder.take_finished()  # Those of a run that failed.
+        loop.recorder.keeps_rows = True
         yielded = 0
         try:
-            with contextlib.closing(self.ticks(None, count, stop, deterministic)) as ticks:
+            ticks = loop.ticks(None, count, stop, self._setting(deterministic))
+            with contextlib.closing(ticks):
                 for ended in ticks:
                     if ended > yielded:
-                        self._flush()
+                        loop.flush()
                         yielded = ended
-                        yield from self._recorder.take_finished()
+                        yield from loop.recorder.take_finished()
         finally:
-            self._recorder.keeps_rows = False
+            loop.recorder.keeps_rows = False
 
-    def close(self) -> None:
-        """Closes the environment and its workers."""
-        self.env.close()
+    @overload
+    def rollout(
+        self, length: int, *, stack: Literal[False] = False
+    ) -> tuple[dict[Hashable, Transition], dict[Hashable, RolloutInfo]]: ...
 
-    def __enter__(self) -> Self:
-        return self
+    @overload
+    def rollout(self, length: int, *, stack: Literal[True]) -> tuple[Transition, RolloutInfo]: ...
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def rollout(
+        self, length: int, *, stack: bool = False
+    ) -> tuple[Transition | dict[Hashable, Transition], RolloutInfo | dict[Hashable, RolloutInfo]]:
+        """Takes `length` steps in each copy. Returns NumPy `Transition [copies, length]` and its
+        info, in dicts by agent; with `stack`, as `[copies, length, agents]`.
 
-    def take_result(self, steps_before: int) -> Result:
-        """The episodes that have ended since the last result. `ticks` and this make up `run`."""
-        return Result(self.steps - steps_before, self._recorder.take_finished())
+        At an episode's end `next_time_step` holds the final observation. Consecutive calls lose
+        and repeat no step. In a turn-based game, a move whose outcome comes after the rollout's
+        end is in the first column of the next, which is then free.
+        """
+        length, loop = whole_number("length", length), self._loop
+        loop.resume()
+        loop.recorder.take_finished()  # Those of a run that failed.
+        before, log = self.steps, RolloutLog(self.env.copies, length, loop.states_acted_on)
+        with (
+            deferred_interrupt() as interrupted,
+            loop.recorder.logging_to(log),
+            contextlib.closing(loop.ticks(None, None, interrupted, self.deterministic)) as ticks,
+        ):
+            for _ in zip(range(length), ticks):
+                pass
+        self.rollout_result = loop.take_result(before)
+        items, infos = log.by_agent()
+        return stacked(items, infos, log) if stack else (items, infos)
 
-    def ticks(
-        self,
-        steps: int | None,
-        episodes: int | None,
-        stop: StopFlag | None,
-        deterministic: bool | None,
-    ) -> Generator[int, None, None]:
-        """Ticks until a limit is reached, yielding how many episodes have ended."""
-        self._resume()
-        if deterministic is None:
-            deterministic = self.deterministic
-        last_step = math.inf if steps is None else self.steps + steps
-        # Episodes are counted as they start: counting them as they end would favour short ones.
-        counted, unstarted = None, 0
-        if episodes is not None:
-            counted = np.arange(self._copies.size) < episodes
-            unstarted = max(episodes - self._copies.size, 0)
-        ended = logged_bytes = 0
-        ran_unrecorded = False  # Copies that cannot pause move on, although they are not counted.
-        due = time.monotonic() + _FLUSH_SECONDS
-        try:
-            while self.steps < last_step and ended != episodes:
-                if stop is not None and stop.is_set():
-                    break
-                self._resume()
-                active = None if counted is None or counted.all() else counted
-                if active is not None and not self._copies.traits.pausable:
-                    ran_unrecorded = True
-                ended_copies = self._tick(active, deterministic)
-                ended += len(ended_copies)
-                if counted is not None and len(ended_copies):
-                    counted[ended_copies[unstarted:]] = False
-                    unstarted = max(unstarted - len(ended_copies), 0)
-                logged_bytes += self._tick_bytes
-                if logged_bytes > _FLUSH_BYTES or time.monotonic() > due:
-                    self._flush(counted)
-                    logged_bytes, due = 0, time.monotonic() + _FLUSH_SECONDS
-                yield ended
-        finally:
-            self._flush(counted if ran_unrecorded else None)
-            if ran_unrecorded:
-                self.env.request_reset()
+    def _setting(self, deterministic: bool | None) -> bool:
+        return self.deterministic if deterministic is None else deterministic
 
-    def _resume(self) -> None:
-        """Starts afresh if a tick was broken off, or if someone else has used the environment."""
-        if not self.env.is_claimed_by(self._token):
-            self._reset()
+    @property
+    def _assignment(self) -> Assignment:
+        return self._loop.roster.policy.assignment
 
-    def _reset(self) -> None:
-        self._recorder.cut()
-        self._acting = self._observe(
-            self._copies.reset(
-                None if self._seed is None else range(self._seed, self._seed + self._copies.size)
-            ),
-            None,
-        )
-        self.env.claim(self._token)
+    @property
+    def _seeding(self) -> Seeding:
+        return self._loop.seeding
 
-    def _tick(self, active: Array | None, deterministic: bool) -> Array:
-        """Steps the `active` copies, or all. Returns the copies whose episodes ended."""
-        self.env.request_reset()  # Withdrawn by the claim below, once the tick is whole.
-        self._seed = None
-        pausable, makers = self._copies.traits.pausable, self._recorder.makers
-        logged = shown = acting = self._acting
-        if active is not None and pausable:
-            logged = _with_status(acting, ~active, WAITING)
-            shown = {
-                agent: records
-                for agent, records in logged.items()
-                if (records["status"] == ACTING).any()
-            }
-        elif active is not None:
-            logged = _with_status(acting, ~active, IDLE)
-        chosen = self._policy.act(shown, ActingContext(self.steps, deterministic))
-        for agent, records in logged.items():
-            makers[agent].log(records, chosen.get(agent))
-        self._acting = {}
-        actions = {agent: leaves[: makers[agent].action_leaves] for agent, leaves in chosen.items()}
-        tick = self._copies.step(actions, active if pausable else None)
-        self.steps += len(_copies_with_records(acting, active))
-        following = self._observe(tick, active)
-        if active is not None and pausable:
-            _carry_over(acting, following, ~active)
-        self._acting = following
-        self.env.claim(self._token)
-        return _copies_with_records(tick.final, active)
-
-    def _observe(self, tick: Tick, active: Array | None) -> Records:
-        """Logs the final steps of a tick, and returns those to act on."""
-        makers = self._recorder.makers
-        if len(self._copies.specs) != len(makers):
-            self._add_new_agents()
-        final = tick.final if active is None else _with_status(tick.final, ~active, IDLE)
-        for agent, records in final.items():
-            makers[agent].log(records)
-        return tick.acting
-
-    def _add_new_agents(self) -> None:
-        specs = self._copies.specs
-        new = {agent: spec for agent, spec in specs.items() if agent not in self._recorder.makers}
-        self._policy.add_agents({agent: spec for agent, spec in new.items() if agent is not JOINT})
-        for agent, spec in new.items():
-            self._recorder.add_agent(agent, spec, self._policy.infos.get(agent, Layout(())))
-        self._tick_bytes = self._copies.size * sum(spec.dtype.itemsize for spec in specs.values())
-
-    def _flush(self, counted: Array | None = None) -> None:
-        upcoming = self._acting
-        if counted is not None and not self._copies.traits.pausable:
-            upcoming = _with_status(upcoming, ~counted, IDLE)
-        try:
-            self._recorder.flush(upcoming)
-        except BaseException:  # Some rows may be lost, so no episode may carry on past them.
-            self._recorder.cut(rows_were_lost=True)
-            self.env.request_reset()
-            self._acting = {}
-            raise
-
-
-def _copies_with_records(table: Records, active: Array | None) -> Array:
-    """The indices of the active copies that have a step in the table."""
-    if JOINT not in table:
-        return _NO_COPIES
-    status = table[JOINT]["status"]
-    (indices,) = (status if active is None else active & (status != IDLE)).nonzero()
-    return indices
-
-
-def _with_status(table: Records, copies: Array, status: int) -> Records:
-    """A new table in which the records of these copies are WAITING or IDLE instead."""
-    changed = {agent: records.copy() for agent, records in table.items()}
-    for records in changed.values():
-        records["status"][copies & (records["status"] != IDLE)] = status
-    return changed
-
-
-def _carry_over(before: Records, after: Records, paused: Array) -> None:
-    """Paused copies have still to act on the steps that they had."""
-    for agent, records in before.items():
-        if records["status"][paused].any():
-            after.setdefault(agent, np.zeros_like(records))[paused] = records[paused]
+    def _restart(self, seeding: Seeding, steps: int) -> None:
+        self._loop.restart(seeding, steps)

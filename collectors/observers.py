@@ -8,11 +8,15 @@ from typing import Any, Protocol, TypeAlias
 
 import tensorflow as tf
 
+from trajectory_tools.buffers.agent_buffers import AgentBuffers
 from trajectory_tools.buffers.replay_buffer import ReplayBuffer
+from trajectory_tools.collectors import shared_buffers
+from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.lockstep import Lockstep, Observe, feed_metric
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import JOINT, Block, Sink
 from trajectory_tools.schema.trajectories import Trajectory, tf_agents
+from trajectory_tools.store.store import Store
 
 
 class TakesBatches(Protocol):
@@ -55,6 +59,7 @@ class Observers:
         if buffers is not None:
             self._targets.insert(0, _Connections(buffers, needs_every_agent=True))
         self._agent_by_observer: dict[int, Hashable] = {}
+        self._always_random: dict[Hashable, AgentSpec] = {}
         self._closers: dict[Hashable, list[_Deliver]] = {}
 
     def __len__(self) -> int:
@@ -68,6 +73,16 @@ class Observers:
                     connections.by_agent[agent] = self._connect(connections, agent)
                 for deliver in connections.by_agent[agent]:
                     deliver(block)
+
+    def note_policy(self, agent: Hashable, if_random: AgentSpec | None, is_new: bool) -> None:
+        """`if_random` is the agent's spec if it acts at random, which gives its `log_prob`."""
+        if if_random is None:
+            self._always_random.pop(agent, None)
+        elif is_new and self._targets:
+            self._always_random[agent] = if_random
+
+    def _store(self, store: Store, agent: Hashable, block: Block) -> None:
+        shared_buffers.add_block(store, block, self._always_random.get(agent))
 
     def close_episodes(self, agent: Hashable, boundaries: Block) -> None:
         """Gives the last observations of cut episodes to the observers that need a closing row."""
@@ -88,6 +103,8 @@ class Observers:
         if isinstance(target, Sink):
             if agent is JOINT and not self._several_agents:
                 return []
+            if type(target) is AgentBuffers:
+                return [functools.partial(self._store, target.store_for(agent), agent)]
             return [lambda block: target.add_block(agent, block)]
         if agent is JOINT:
             return []
@@ -97,7 +114,8 @@ class Observers:
             except KeyError:
                 if connections.needs_every_agent:
                     raise ValueError(
-                        f"agent {agent!r} has no buffer among {list(target)}"
+                        f"agent {agent!r} has no buffer among {list(target)}. Give it one, or "
+                        "leave it out with the driver's record=[...]."
                     ) from None
                 return []
             return [self._connect_one(observer, agent) for observer in observers]
@@ -110,8 +128,8 @@ class Observers:
         owner = _owner(observer)
         if isinstance(owner, ReplayBuffer):
             # Agents may share a buffer, as they may share a network, but never a stream.
-            return lambda block: owner.store.add_block(
-                block._replace(writer=f"{block.writer}/{agent!r}")
+            return lambda block: self._store(
+                owner.store, agent, block._replace(writer=f"{block.writer}/{agent!r}")
             )
         if isinstance(owner, Sink):
             return lambda block: owner.add_block(agent, block)

@@ -1,18 +1,22 @@
 """Turns logged ticks into delivered rows and finished episodes."""
 
 import collections
+import contextlib
 import dataclasses
 import secrets
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.observers import Observers
 from trajectory_tools.collectors.results import Episode
+from trajectory_tools.collectors.rollouts import RolloutLog
 from trajectory_tools.collectors.row_maker import RowMaker, Total
 from trajectory_tools.schema.episode_ids import NUMBER_BITS
-from trajectory_tools.schema.rows import JOINT, Block, concatenate
+from trajectory_tools.schema.metadata import Metadata
+from trajectory_tools.schema.nests import path_name
+from trajectory_tools.schema.rows import ENDS, JOINT, Block, concatenate
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
 
@@ -22,6 +26,7 @@ class _OpenEpisode:
     returns: dict[Hashable, float] = dataclasses.field(default_factory=dict)
     raw_returns: dict[Hashable, float] = dataclasses.field(default_factory=dict)
     blocks: dict[Hashable, list[Block]] = dataclasses.field(default_factory=dict)
+    infos: dict[Hashable, Metadata] = dataclasses.field(default_factory=dict)
 
     def add(self, agent: Hashable, total: Total) -> None:
         """An agent that comes back to life has several totals."""
@@ -37,31 +42,60 @@ class _OpenEpisode:
             returns=self.returns,
             raw_returns=self.raw_returns,
             rows={agent: _concatenated(blocks) for agent, blocks in self.blocks.items()},
+            infos=self.infos,
         )
 
 
 class EpisodeRecorder:
-    def __init__(self, observers: Observers, copies: int, seed: int | None) -> None:
+    def __init__(self, observers: Observers, copies: int) -> None:
         self._observers, self._copies = observers, copies
         self._writer = secrets.token_hex(8)
-        self._numbering = np.random.default_rng(seed)
-        self._first_episode = self._draw_first_episode()
+        self._first_episode = 0
         self._open: dict[int, _OpenEpisode] = collections.defaultdict(_OpenEpisode)
         self._finished: list[Episode] = []
+        self._unrecorded: set[Hashable] = set()  # Only their returns are kept.
+        self._rollout: RolloutLog | None = None
         self.makers: dict[Hashable, RowMaker] = {}
         self.keeps_rows = False
 
-    def add_agent(self, agent: Hashable, spec: AgentSpec, info: Layout) -> None:
+    def declare(self, agent: Hashable, spec: AgentSpec, info: Layout, is_recorded: bool) -> None:
+        """Adds an agent, or gives it an info with more fields."""
         maker = RowMaker(spec, info, self._copies, self._writer)
-        no_rows, _ = maker.join(None, self._first_episode)
-        self._observers.deliver({agent: no_rows})
+        if is_recorded:
+            self._observers.deliver({agent: maker.join(None, self._first_episode).block})
+        else:
+            self._unrecorded.add(agent)
+        if agent in self.makers:
+            maker.continue_from(self.makers[agent])
         self.makers[agent] = maker
+
+    def forget(self, agent: Hashable) -> None:
+        del self.makers[agent]
+        self._unrecorded.discard(agent)
+
+    @contextlib.contextmanager
+    def logging_to(self, rollout: RolloutLog) -> Iterator[None]:
+        self._rollout = rollout
+        try:
+            yield
+        finally:
+            self._rollout = None
 
     def flush(self, upcoming: Mapping[Hashable, Array]) -> None:
         """Delivers every complete row."""
         blocks, totals = {}, {}
         for agent, maker in self.makers.items():
-            block, totals[agent] = maker.join(upcoming.get(agent), self._first_episode)
+            block, totals[agent], records, outcomes = maker.join(
+                upcoming.get(agent), self._first_episode
+            )
+            if totals[agent] and maker.has_kept_infos:
+                block = block._replace(metadata=_last_infos(block))
+                for episode, values in block.metadata.items():
+                    self._open[episode].infos[agent] = values
+            if agent in self._unrecorded:
+                continue
+            if self._rollout is not None:
+                self._rollout.add(agent, block, records[outcomes])
             if block.size:
                 blocks[agent] = block
         self._observers.deliver(blocks)
@@ -82,15 +116,14 @@ class EpisodeRecorder:
     def cut(self, *, rows_were_lost: bool = False) -> None:
         """Leaves the open episodes unfinished for good."""
         boundaries = {agent: maker.cut(self._first_episode) for agent, maker in self.makers.items()}
-        self._first_episode = self._draw_first_episode()
         self._open.clear()
         if not rows_were_lost:  # Otherwise these observations may not follow the rows delivered.
             for agent, block in boundaries.items():
                 self._observers.close_episodes(agent, block)
 
-    def _draw_first_episode(self) -> int:
+    def number_from(self, seeded: int) -> None:
         """Ids are unique across drivers by their high bits. Splits use the low, seeded ones."""
-        return secrets.randbits(30) << NUMBER_BITS | int(self._numbering.integers(1 << 30))
+        self._first_episode = secrets.randbits(30) << NUMBER_BITS | seeded % (1 << 30)
 
     def _keep(self, blocks: Mapping[Hashable, Block]) -> None:
         for agent, block in blocks.items():
@@ -99,6 +132,20 @@ class EpisodeRecorder:
             for episode in np.unique(block.row_info["episode"]).tolist():
                 part = block.take(block.row_info["episode"] == episode)
                 self._open[episode].blocks.setdefault(agent, []).append(part)
+
+
+def _last_infos(block: Block) -> dict[int, Metadata]:
+    """By episode, the kept infos that its final observation came with."""
+    layout, found = block.layout, dict[int, Metadata]()
+    for row in np.flatnonzero(block.row_info["flags"] & ENDS).tolist():
+        found[block.row_info["episode"].item(row)] = {
+            path_name(layout.paths[field][2:]): np.array(block.leaves[field][row])
+            for field, flag in zip(
+                layout.under("policy_info", "info"), layout.under("policy_info", "has_info")
+            )
+            if block.leaves[flag][row]
+        }
+    return {episode: values for episode, values in found.items() if values}
 
 
 def _concatenated(blocks: list[Block]) -> Trajectory:

@@ -27,14 +27,18 @@ class Episode:
         default_factory=dict, repr=False, compare=False
     )
     """From `MultiAgentDriver.episodes`: each agent's `Trajectory [T]`."""
+    infos: Mapping[Hashable, Mapping[str, Array]] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
+    """Those values of each agent's last info that `make_env(info=...)` keeps."""
 
     def __post_init__(self) -> None:
-        for name in ("returns", "raw_returns", "rows"):
+        for name in ("returns", "raw_returns", "rows", "infos"):
             object.__setattr__(self, name, types.MappingProxyType(dict(getattr(self, name))))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Read-only mappings cannot be pickled."""
-        mappings = dict(self.returns), dict(self.raw_returns), dict(self.rows)
+        mappings = dict(self.returns), dict(self.raw_returns), dict(self.rows), dict(self.infos)
         return Episode, (self.id, self.env, self.length, self.raw_length, *mappings)
 
 
@@ -57,6 +61,19 @@ class Result:
     @functools.cached_property
     def raw_returns(self) -> Mapping[Hashable, Array]:
         return _by_agent(episode.raw_returns for episode in self.finished)
+
+    @functools.cached_property
+    def infos(self) -> Mapping[Hashable, Mapping[str, Array]]:
+        """By agent and key, in line with `returns`: each episode's last kept info, or NaN."""
+        found = {}
+        for agent in self.returns:
+            lasts = [one.infos.get(agent, {}) for one in self.finished if agent in one.returns]
+            examples = {key: value for last in lasts for key, value in last.items()}
+            found[agent] = {
+                key: np.array([last.get(key, np.full(example.shape, np.nan)) for last in lasts])
+                for key, example in examples.items()
+            }
+        return types.MappingProxyType(found)
 
     @property
     def lengths(self) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.batch import DISCOUNT, REWARD, STEP_TYPE
 from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec, under_way
+from trajectory_tools.collectors.policies import infos
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, ROW_INFO, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
@@ -21,6 +22,13 @@ class Total(NamedTuple):
     raw_length: int
     reward: float
     raw_reward: float
+
+
+class Joined(NamedTuple):
+    block: Block  # The rows that are complete.
+    totals: list[Total]  # Of the episodes that they finish.
+    records: Array
+    outcome_index: Array  # For each row, the record that its action led to.
 
 
 _TOTAL = np.dtype(list(Total.__annotations__.items()), align=True)  # As `_join` writes it.
@@ -40,8 +48,9 @@ class RowMaker:
     """Logs one agent's steps and actions as they come, and joins them into rows in bulk."""
 
     def __init__(self, spec: AgentSpec, info: Layout, copies: int, writer: str) -> None:
-        self._spec, self._copies, self._writer = spec, copies, writer
+        self._spec, self._copies, self._writer, self.info = spec, copies, writer, info
         self.action_leaves = len(spec.action.specs)
+        self.has_kept_infos = bool(spec.extras.under("has_info"))
         chosen = spec.action.specs + info.specs
         self._no_choice = [np.zeros((copies, *leaf.shape), leaf.dtype) for leaf in chosen]
         policy_info = _info(info.spec, spec.extras.spec)
@@ -60,7 +69,17 @@ class RowMaker:
         self._origins = Layout(fields).leaves(origins)
         self._sums = np.zeros(copies, _SUMS)
         self._upcoming: Array | None = None
+        self._carried = False  # Whether the log starts with steps from before the last join.
         self._forget()
+
+    def continue_from(self, other: "RowMaker") -> None:
+        """Takes over the open episodes of a maker whose info has fewer fields."""
+        self._sums, self._upcoming, self._carried = other._sums, other._upcoming, other._carried
+        count, unknown = self.action_leaves, np.full(self._copies, np.nan)
+        for raw, choice in zip(other._steps, other._choices):
+            action = choice[:count]
+            info = infos.completed(choice[count:], other.info, self.info, action, lambda: unknown)
+            self.log(np.frombuffer(raw, self._spec.dtype), action + info)
 
     def cut(self, first_episode: int) -> Block:
         """Drops the actions whose outcome will never be seen.
@@ -79,11 +98,10 @@ class RowMaker:
         last_seen["step_type"], last_seen["reward"] = LAST, 0
         self._forget()
         self.log(last_seen)
-        boundaries, _ = self.join(None, first_episode)
-        return boundaries
+        return self.join(None, first_episode).block
 
     def _forget(self) -> None:
-        self._carried = False  # Whether the log starts with steps from before the last join.
+        self._carried = False
         self._steps: list[bytes] = []
         self._choices: list[list[Array]] = []
 
@@ -91,11 +109,8 @@ class RowMaker:
         self._steps.append(records.tobytes())
         self._choices.append(choice or self._no_choice)
 
-    def join(self, upcoming: Array | None, first_episode: int) -> tuple[Block, list[Total]]:
-        """The rows that are complete, and the totals of the episodes that they finish.
-
-        `upcoming` holds the steps that have been seen and not yet acted on.
-        """
+    def join(self, upcoming: Array | None, first_episode: int) -> Joined:
+        """`upcoming` holds the steps that have been seen and not yet acted on."""
         logged = len(self._steps) * self._copies
         if upcoming is not None:
             self.log(upcoming)
@@ -127,7 +142,8 @@ class RowMaker:
             writer=self._writer,
             lanes=self._copies,
         )
-        return block, [Total._make(total) for total in totals[:finished].tolist()]
+        ended = [Total._make(total) for total in totals[:finished].tolist()]
+        return Joined(block, ended, records, indices[2])
 
     def _carry(self, records: Array, choices: list[Array], pending: Array) -> None:
         """Starts the next log with the steps that still wait for a successor."""
@@ -152,12 +168,12 @@ def _join(
     turn zeros into NaN.
 
     Returns:
-        The indices of each row's step and choice; its step type and next step type; its reward and
-        discount; the steps that still wait for a successor; and the number of `totals`.
+        The indices of each row's step, choice and outcome; its step type and next step type; its
+        reward and discount; the steps that still wait for a successor; and the number of `totals`.
     """
     copies, room = len(sums), len(row_info)
     pending = np.full(copies, _NONE)
-    indices = np.empty((room, 2), np.int64)
+    indices = np.empty((room, 3), np.int64)
     step_types = np.empty((room, 2), np.int32)
     outcomes = np.empty((room, 2), np.float32)
     count = finished = latest_choice = 0
@@ -178,7 +194,7 @@ def _join(
                 reward, flags = acted.reward + step.reward, ACTS | STARTS
             running.reward += step.reward
             running.raw_reward += step.raw_reward
-            indices[count] = previous, previous
+            indices[count] = previous, previous, index
             step_types[count] = acted.step_type, step.step_type
             outcomes[count] = np.float32(reward), step.discount
             _set_row_info(
@@ -191,7 +207,7 @@ def _join(
                 running.reward, running.raw_reward = step.reward, step.raw_reward
                 reward, flags, choice = step.reward, ENDS | STARTS, latest_choice
             episode = first_episode + step.episode * copies + lane
-            indices[count] = index, choice
+            indices[count] = index, choice, index
             step_types[count] = LAST, FIRST
             outcomes[count] = reward, 1.0
             _set_row_info(row_info[count], step, episode, lane, flags)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trajectory_tools.collectors.ancestry import class_names
 from trajectory_tools.schema.specs import Array
 
 
@@ -15,6 +16,21 @@ def policy_inside_eager(policy: Any) -> Any:
 def policy_inside_explorer(policy: Any) -> Any:
     """The policy that an exploring one wraps. Only some have a public accessor."""
     return getattr(policy, "wrapped_policy", None) or policy._wrapped_policy
+
+
+def policy_inside_python_explorer(policy: Any) -> Any:
+    """The greedy policy of the `EpsilonGreedyPolicy` that is a `PyPolicy`."""
+    return policy._greedy_policy
+
+
+def strength_attribute(policy: object) -> str | None:
+    """Where an exploring `TFPolicy` keeps its epsilon or temperature, which may be a function."""
+    classes = class_names(policy)
+    if {"TFPolicy", "EpsilonGreedyPolicy"} <= classes:
+        return "_epsilon"
+    if {"TFPolicy", "BoltzmannPolicy"} <= classes:
+        return "_temperature"
+    return None
 
 
 def clear_episode_lengths(metric: Any, lanes: Array) -> None:

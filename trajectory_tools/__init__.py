@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from trajectory_tools.views.episodes import Episodes
     from trajectory_tools.views.goals import Goal, Hindsight
     from trajectory_tools.views.joint import JointInfo
+    from trajectory_tools.views.on_policy import gae, minibatches
     from trajectory_tools.views.reader import FutureInfo, Info
     from trajectory_tools.views.rollouts import Rollouts
     from trajectory_tools.views.sequences import Sequences
@@ -47,6 +48,7 @@ else:
             "sources.files": ["Files"],
             "formats.tfrecord.writer": ["TFRecordWriter"],
             "views.joint": ["JointInfo"],
+            "views.on_policy": ["gae", "minibatches"],
             "plots": ["plots"],
             "views.reader": ["FutureInfo", "Info"],
             "sources.loading": ["load"],
@@ -93,7 +95,9 @@ __all__ = [
     "export",
     "from_arrays",
     "from_transitions",
+    "gae",
     "load",
+    "minibatches",
     "plots",
     "testing",
 ]

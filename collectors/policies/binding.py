@@ -6,8 +6,9 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import stock
+from trajectory_tools.collectors.policies.actor import Actor
 from trajectory_tools.collectors.policies.bound import BoundPolicy, Policy
-from trajectory_tools.collectors.policies.models import Actor, Model
+from trajectory_tools.collectors.policies.calling import Model
 from trajectory_tools.collectors.policies.uniform import BoundRandomPolicy
 
 PolicyLike: TypeAlias = Policy | stock.StockPolicy | Model | None

@@ -1,13 +1,15 @@
 """A policy at work: bound to a batch of streams, each of which is one agent in one copy."""
 
 import abc
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec, bounds
-from trajectory_tools.schema.rows import FIRST
+from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
+from trajectory_tools.collectors.policies.distributions import Categorical
+from trajectory_tools.schema.rows import FIRST, label
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
 
@@ -21,13 +23,15 @@ Graph = Callable[[list[Any], bool], list[Any]]
 
 
 class BoundPolicy(abc.ABC):
-    """Acts in two halves around the tick's one compiled call, in which `graph` runs, if any.
+    """Acts in two halves around the tick's compiled call, in which `graph` runs, if any.
 
     `steps` holds a record for each stream. Only those that are ACTING may change a stream's state.
     """
 
     info = Layout(())
     graph: Graph | None = None
+    traced: object = None  # The user's object that `graph` calls.
+    is_baseline = False  # It acts at random by its nature, in a deterministic run too.
 
     def __init__(self, spec: AgentSpec, size: int, random: np.random.Generator) -> None:
         self.spec, self.size, self.random = spec, size, random
@@ -39,14 +43,44 @@ class BoundPolicy(abc.ABC):
     def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
         """The leaves `[streams, ...]` of the action, then those of the info."""
 
-    def scores(self, steps: Array, outputs: list[Array]) -> Array:
-        """A value `[streams, actions]` for each discrete action; -inf for illegal ones."""
+    def categoricals(self) -> list[Categorical]:
+        """The values or logits behind the last choice, for each leaf of the action."""
         raise ValueError("this exploration needs values to choose by: give it a Critic or an Actor")
+
+    def log_prob(self, steps: Array, action: list[Array]) -> Array:
+        """How likely the last choice was to be this raw action. NaN if that is not known."""
+        return np.full(self.size, np.nan)
+
+    def restart(self) -> None:  # noqa: B027
+        """Forgets what it has drawn ahead, as its generator has been seeded again."""
 
 
 class Policy(abc.ABC):
     @abc.abstractmethod
     def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundPolicy: ...
+
+    def identity(self) -> Hashable:
+        """Equal for policies that one trace can serve."""
+        return id(self)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "policy" and name in vars(self):
+            raise AttributeError("a driver would not see this. Use driver.set_policy.")
+        super().__setattr__(name, value)
+
+
+def identity(policy: object) -> Hashable:
+    return policy.identity() if isinstance(policy, Policy) else id(policy)
+
+
+@contextlib.contextmanager
+def naming(agent: Hashable) -> Iterator[None]:
+    """Puts the agent's name before the message of a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (f"{label(agent)}{error}",)
+        raise
 
 
 def acting(steps: Array) -> Array:
@@ -64,22 +98,18 @@ def by_stream(values: Array, like: Array) -> Array:
 
 def action_count(spec: AgentSpec) -> int | None:
     """How many actions there are, if the action is one bounded integer."""
-    first = spec.action.specs[0]
-    if len(spec.action.specs) > 1 or first.size != 1 or first.dtype.kind not in "iu":
-        return None
-    if first.minimum is None:
-        return None
-    low, high = bounds(first)
-    return int(high.item()) - int(low.item()) + 1
-
-
-def best(scores: Array, spec: AgentSpec) -> list[Array]:
-    """The action with the highest score."""
-    (leaf,) = spec.action.specs
-    chosen = scores.argmax(axis=1).reshape(-1, *leaf.shape) + leaf.minimum
-    return [chosen.astype(leaf.dtype, copy=False)]
+    counts = spec.value_counts
+    return counts[0][0] if len(counts) == 1 and len(counts[0]) == 1 else None
 
 
 def clipped(values: Array, spec: Spec) -> Array:
     values = values.astype(spec.dtype, copy=False)
     return values if spec.minimum is None else np.clip(values, spec.minimum, spec.maximum)
+
+
+def within_bounds(raw: list[Array], spec: AgentSpec) -> list[Array]:
+    """The leaves of an action, with the continuous ones clipped."""
+    return [
+        clipped(values, leaf) if leaf.dtype.kind == "f" else values
+        for values, leaf in zip(raw, spec.action.specs)
+    ]

@@ -5,19 +5,22 @@ one tensor of bytes, and so do their outputs.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge import internals
-from trajectory_tools.collectors.policies.bound import Graph
+from trajectory_tools.collectors.policies import contents, determinism
+from trajectory_tools.collectors.policies.bound import BoundPolicy, naming
 from trajectory_tools.collectors.policies.rewriting import RANDOM_OPS, seeded
 from trajectory_tools.schema.specs import Array
 
 _SEED_BYTES = 8
 _ALIGNMENT = 8
+_MANY_RETRACES = 10
 
 
 class _Output(NamedTuple):
@@ -50,17 +53,35 @@ def _unpack(raw: Any, like: Array) -> Any:
 class CompiledCall:
     """Traced at its first call, after which inputs keep their shapes. Reads weights as they are."""
 
-    def __init__(self, graphs: Sequence[Graph], deterministic: bool, jit: bool | None) -> None:
-        self._graphs, self._deterministic, self._jit = graphs, deterministic, jit
+    def __init__(self, policies: list[BoundPolicy], deterministic: bool, jit: bool | None) -> None:
+        self._policies, self._deterministic, self._jit = policies, deterministic, jit
         self._call: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._outputs: list[list[_Output]] = []
+        self._watch, self._retraces = contents.Watch([]), 0
 
-    def __call__(self, inputs: list[list[Array]], seed: int) -> list[list[Array]]:
-        """`inputs` and the result hold a list of arrays for each graph."""
+    def refresh(self) -> None:
+        """Has it traced again if a Python value that the trace holds has changed."""
+        if self._call is not None and (changes := self._watch.changes()):
+            self._call, self._retraces = None, self._retraces + 1
+            if self._retraces == _MANY_RETRACES:
+                warnings.warn(
+                    f"{changes[0].path} keeps changing, and each change traces the policy again, "
+                    "which is slow. Hold the value in a variable.",
+                    stacklevel=1,
+                )
+
+    def __call__(
+        self, inputs: list[list[Array]], seed: int, agents: Callable[[], list[Hashable]]
+    ) -> list[list[Array]]:
+        """`inputs`, the result and the `agents` that errors name have an entry for each policy."""
         parts = [array.tobytes() for arrays in inputs for array in arrays]
         joined = b"".join([seed.to_bytes(_SEED_BYTES, "little"), *parts])
         packed = tf.constant(np.frombuffer(joined, np.uint8))
-        result = self._first_call(inputs, packed) if self._call is None else self._call(packed)
+        if self._call is None:
+            self._agents = agents()
+            result = self._first_call(inputs, packed)
+        else:
+            result = self._call(packed)
         raw = result.numpy()
         return [
             [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in outputs]
@@ -78,10 +99,18 @@ class CompiledCall:
             self._call = call  # Only once it is known to work.
             return result
 
+        models = [policy.traced for policy in self._policies]
+        before, result = contents.Watch(_parts(models)), None
         if self._jit is None:
             with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                return attempt(True)
-        return attempt(bool(self._jit))  # Some op has no XLA form; real faults recur here.
+                result = attempt(True)
+        if result is None:  # Some op has no XLA form; real faults recur here.
+            result = attempt(bool(self._jit))
+        self._watch = contents.Watch(_parts(models))
+        self._watch.forget(
+            before.changes()
+        )  # What a call itself changes, such as a count of calls.
+        return result
 
     def _trace(self, raw: tf.Tensor, inputs: list[list[Array]]) -> tf.Tensor:
         sizes = [array.nbytes for arrays in inputs for array in arrays]
@@ -89,12 +118,23 @@ class CompiledCall:
         seed = _typed(next(pieces), np.dtype(np.uint64), ())
         arguments = [[_unpack(next(pieces), array) for array in arrays] for arrays in inputs]
         with seeded(seed):
-            results = [
-                graph(tensors, self._deterministic)
-                for graph, tensors in zip(self._graphs, arguments)
-            ]
+            results = []
+            for agent, policy, tensors in zip(self._agents, self._policies, arguments):
+                with naming(agent):
+                    results.append(self._trace_one(policy, tensors, seed))
         packed, self._outputs = _pack(results)
         return packed
+
+    def _trace_one(self, policy: BoundPolicy, tensors: list[Any], seed: tf.Tensor) -> list[Any]:
+        assert policy.graph is not None
+        outputs = [*map(tf.convert_to_tensor, policy.graph(tensors, self._deterministic))]
+        if self._deterministic and not policy.is_baseline and determinism.is_random(outputs, seed):
+            raise ValueError(determinism.REFUSAL)
+        return outputs
+
+
+def _parts(models: list[object]) -> list[contents.Part]:
+    return [part for i, one in enumerate(models) for part in contents.parts(one, f"policy {i}")]
 
 
 def _pack(results: list[list[Any]]) -> tuple[tf.Tensor, list[list[_Output]]]:
@@ -102,7 +142,7 @@ def _pack(results: list[list[Any]]) -> tuple[tf.Tensor, list[list[_Output]]]:
     parts, places, offset = [], [], 0
     for tensors in results:
         outputs = []
-        for tensor in map(tf.convert_to_tensor, tensors):
+        for tensor in tensors:
             if not tensor.shape.is_fully_defined():
                 raise ValueError(f"a policy's output must have a known shape, found {tensor.shape}")
             dtype = np.dtype(tensor.dtype.as_numpy_dtype)

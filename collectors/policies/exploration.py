@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import SupportsFloat
+from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import binding, bound
 from trajectory_tools.collectors.policies.binding import PolicyLike
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
+from trajectory_tools.collectors.policies.distributions import joint_log_prob
 from trajectory_tools.collectors.policies.uniform import BoundRandomPolicy
 from trajectory_tools.schema.specs import Array
 
@@ -49,26 +51,54 @@ class _Exploration(Policy):
         self,
         exploring: "_BoundExploration",
         steps: Array,
-        outputs: list[Array],
+        action: list[Array],
         context: ActingContext,
-    ) -> list[Array]: ...
+    ) -> "Explored":
+        """From the raw action that the policy chose to the one that is taken."""
+
+
+class Explored(NamedTuple):
+    action: list[Array]  # Before clipping.
+    log_prob: Callable[[list[Array]], Array]  # Of any action, under the exploring policy.
 
 
 class _BoundExploration(BoundPolicy):
     def __init__(self, exploration: _Exploration, inner: BoundPolicy) -> None:
         super().__init__(inner.spec, inner.size, inner.random)
         self._exploration, self.inner = exploration, inner
-        self.info, self.graph = inner.info, inner.graph
+        self.info, self.graph, self.traced = inner.info, inner.graph, inner.traced
+        self.is_baseline = inner.is_baseline
         self.at_random = BoundRandomPolicy(self.spec, self.size, self.random)
         self.noise = [np.zeros((self.size, *spec.shape)) for spec in self.spec.action.specs]
+        self._leaves = len(self.spec.action.specs)
+        self._raw_places = [self._leaves + i for i in self.info.under("raw_action")]
+        self._log_prob_places = [self._leaves + i for i in self.info.under("log_prob")]
+
+    def restart(self) -> None:
+        self.inner.restart()
+        self.at_random.restart()
 
     def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
         return self.inner.inputs(steps, context)
 
     def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
+        leaves = list(self.inner.choose(steps, outputs, context))
         if context.deterministic:
-            return self.inner.choose(steps, outputs, context)
-        return self._exploration.explore(self, steps, outputs, context)
+            self._log_prob: Callable[[list[Array]], Array] = functools.partial(
+                self.inner.log_prob, steps
+            )
+            return leaves
+        chosen = [leaves[place] for place in self._raw_places] or leaves[: self._leaves]
+        action, self._log_prob = self._exploration.explore(self, steps, chosen, context)
+        leaves[: self._leaves] = bound.within_bounds(action, self.spec)
+        for place, raw in zip(self._raw_places, action):
+            leaves[place] = raw
+        for place in self._log_prob_places:
+            leaves[place] = self._log_prob(action).astype(np.float32)
+        return leaves
+
+    def log_prob(self, steps: Array, action: list[Array]) -> Array:
+        return self._log_prob(action)
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,17 +111,26 @@ class EpsilonGreedy(_Exploration):
         self,
         exploring: _BoundExploration,
         steps: Array,
-        outputs: list[Array],
+        action: list[Array],
         context: ActingContext,
-    ) -> list[Array]:
-        leaves = list(exploring.inner.choose(steps, outputs, context))
-        explores = exploring.random.random(exploring.size) < strength(
-            self.epsilon, context, "epsilon", 1
-        )
+    ) -> Explored:
+        epsilon = strength(self.epsilon, context, "epsilon", 1)
+        explores = exploring.random.random(exploring.size) < epsilon
         if explores.any():
-            for i, leaf in enumerate(exploring.at_random.choose(steps, [], context)):
-                leaves[i] = np.where(bound.by_stream(explores, leaf), leaf, leaves[i])
-        return leaves
+            action = [
+                np.where(bound.by_stream(explores, drawn), drawn, chosen)
+                for drawn, chosen in zip(exploring.at_random.choose(steps, [], context), action)
+            ]
+
+        def log_prob(leaves: list[Array]) -> Array:
+            with np.errstate(divide="ignore", invalid="ignore"):
+                mixed: Array = np.logaddexp(
+                    np.log(epsilon) + exploring.at_random.log_prob(steps, leaves),
+                    np.log(1 - epsilon) + exploring.inner.log_prob(steps, leaves),
+                )
+            return mixed
+
+        return Explored(action, log_prob)
 
 
 @dataclasses.dataclass(eq=False)
@@ -104,13 +143,13 @@ class Boltzmann(_Exploration):
         self,
         exploring: _BoundExploration,
         steps: Array,
-        outputs: list[Array],
+        action: list[Array],
         context: ActingContext,
-    ) -> list[Array]:
-        scores = exploring.inner.scores(steps, outputs)
+    ) -> Explored:
         temperature = strength(self.temperature, context, "temperature")
-        noise = exploring.random.gumbel(size=scores.shape)
-        return bound.best(scores + temperature * noise, exploring.spec)
+        tempered = [one.tempered(temperature) for one in exploring.inner.categoricals()]
+        action = [one.choose(exploring.random) for one in tempered]
+        return Explored(action, functools.partial(joint_log_prob, tempered))
 
 
 @dataclasses.dataclass(eq=False)
@@ -124,23 +163,29 @@ class GaussianNoise(_Exploration):
             raise ValueError(
                 "action noise needs continuous actions; use EpsilonGreedy or Boltzmann"
             )
-        return super().bind(spec, size, random)
+        exploring = super().bind(spec, size, random)
+        if exploring.info.under("log_prob"):
+            raise ValueError(
+                "the log_prob of an action with added noise is not known. Widen the model's own "
+                "deviation, or do without record=True."
+            )
+        return exploring
 
     def explore(
         self,
         exploring: _BoundExploration,
         steps: Array,
-        outputs: list[Array],
+        action: list[Array],
         context: ActingContext,
-    ) -> list[Array]:
-        leaves = list(exploring.inner.choose(steps, outputs, context))
+    ) -> Explored:
         scale = strength(self.scale, context, "scale")
+        action = bound.within_bounds(action, exploring.spec)
         for i, spec in enumerate(exploring.spec.action.specs):
             if spec.dtype.kind == "f":
-                fresh = scale * exploring.random.normal(size=leaves[i].shape)
+                fresh = scale * exploring.random.normal(size=action[i].shape)
                 noise = self._noise(exploring.noise[i], fresh, steps)
-                leaves[i] = bound.clipped(leaves[i] + noise, spec)
-        return leaves
+                action[i] = (action[i] + noise).astype(spec.dtype)
+        return Explored(action, lambda _: np.full(exploring.size, np.nan))
 
     def _noise(self, kept: Array, fresh: Array, steps: Array) -> Array:
         return fresh

@@ -1,28 +1,34 @@
-"""Policies made from a model or a function of observations: actors and critics."""
+"""What actors and critics share: a model, with its history, its state and what it records."""
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from trajectory_tools.collectors.envs.local import checked
 from trajectory_tools.collectors.envs.steps import AgentSpec
-from trajectory_tools.collectors.policies import bound
+from trajectory_tools.collectors.policies import bound, calling, origins, outputs
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
-from trajectory_tools.collectors.policies.rewriting import inlined
+from trajectory_tools.collectors.policies.calling import Model
+from trajectory_tools.collectors.policies.determinism import RandomSources
+from trajectory_tools.collectors.policies.distributions import (
+    Categorical,
+    Distribution,
+    Given,
+    joint_log_prob,
+)
+from trajectory_tools.collectors.policies.outputs import Meanings, Sorted
+from trajectory_tools.schema import nests
 from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding, whole_number
-from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.schema.specs import Array, Layout, Nest, Spec
 from trajectory_tools.views import frames
 
-Model: TypeAlias = Callable[..., object]
-"""A Keras model, a TF-Agents network, or a function of a batch of observations."""
-
-
-def is_tensorflow(model: Any) -> bool:
-    """A Keras 3 or tf-keras model, a `tf.Module` or a `tf.function`."""
-    return hasattr(model, "trainable_variables") or hasattr(model, "get_concrete_function")
+Reading = dict[tuple[str, int], Any]
+"""A model's outputs, by their meaning and the leaf of the action or state that they are for."""
+VALUE, LOG_PROB = ("value", 0), ("log_prob", 0)
+_NUMBER = Spec((), np.dtype(np.float32))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,6 +36,11 @@ class ModelPolicy(Policy):
     """Calls `model` with a batch of observations, exactly as they are stored.
 
     Attributes:
+        outputs: What the model returns, where that is not plain from the model.
+        initial_state: One agent's state at the start of an episode, with no batch axis. The model
+            then takes the observation and the state, and returns the next state too.
+        record: Stores what applies of `log_prob`, `value`, `state` (before the action) and
+            `raw_action` (before clipping) in `policy_info`.
         history: Gives it the last frames instead, `[B, history, ...]`, as `Windows` would.
         pad, join_channels: As for `Transitions`.
         compile: Whether `model` takes tensors and joins the tick's compiled call. By default
@@ -38,6 +49,9 @@ class ModelPolicy(Policy):
 
     model: Model
     _: dataclasses.KW_ONLY
+    outputs: Meanings | None = None
+    initial_state: Nest | None = None
+    record: bool = False
     history: int | None = None
     pad: Padding = "repeat"
     join_channels: bool = False
@@ -46,28 +60,42 @@ class ModelPolicy(Policy):
     def __post_init__(self) -> None:
         if not callable(self.model):
             raise TypeError(f"expected a model or a function, found {self.model!r}")
-        if getattr(self.model, "state_spec", ()):
-            raise ValueError("a recurrent network needs its state carried: pass the agent's policy")
+        if callable(self.initial_state):
+            raise TypeError("initial_state is one agent's state, such as np.zeros(64)")
+        calling.refuse_hidden_state(self.model)
         check_padding(self.pad)
         if self.history is not None or self.join_channels:
             history = whole_number("history", self.history, most=MOST_STEPS)
             object.__setattr__(self, "history", history)
 
+    def identity(self) -> Hashable:
+        settings = {**vars(self), "model": id(self.model), "initial_state": None}
+        state = [np.asarray(leaf).tobytes() for _, leaf in nests.walk(self.initial_state)]
+        return type(self), repr(settings), *state
+
     def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> "BoundModelPolicy":
         return BoundModelPolicy(self, spec, size, random)
 
-    @abc.abstractmethod
-    def outputs(self, result: object, spec: AgentSpec, deterministic: bool) -> list[Any]:
-        """The arrays or tensors to keep of what the model returned."""
+    @property
+    def samples(self) -> bool:
+        return False
 
     @abc.abstractmethod
-    def scores(self, outputs: list[Array], count: int) -> Array | None:
-        """A value for each of `count` discrete actions, if the outputs give one."""
+    def read(self, result: Sorted, spec: AgentSpec, deterministic: bool) -> Reading:
+        """The arrays or tensors to keep of what the model returned, but for its state."""
 
     @abc.abstractmethod
-    def choose(
-        self, batch: "BoundModelPolicy", steps: Array, outputs: list[Array], sample: bool
-    ) -> list[Array]: ...
+    def distributions(self, reading: Reading, spec: AgentSpec, steps: Array) -> list[Distribution]:
+        """One for each leaf of the action. It may add a value to the reading."""
+
+    @abc.abstractmethod
+    def recorded(self, reading: Reading) -> list[str]:
+        """Which of `log_prob` and `value` apply."""
+
+    def origin(self, output: Any) -> origins.Origin:
+        if tf.is_symbolic_tensor(output):
+            return origins.of_tensor(output)
+        return origins.of_last_layer(self.model)
 
 
 class BoundModelPolicy(BoundPolicy):
@@ -75,14 +103,44 @@ class BoundModelPolicy(BoundPolicy):
         self, policy: ModelPolicy, spec: AgentSpec, size: int, random: np.random.Generator
     ) -> None:
         super().__init__(spec, size, random)
-        self.policy, self.count = policy, bound.action_count(spec)
+        self.policy, self.traced = policy, policy.model
         self._frames = [
             np.zeros((size, policy.history or 0, *leaf.shape), leaf.dtype)
             for leaf in spec.observation.specs
         ]
-        compiles = is_tensorflow(policy.model) if policy.compile is None else policy.compile
-        if compiles:
+        initial = nests.map_leaves(_as_state, policy.initial_state)
+        self._state_layout = Layout.of(initial, outer_rank=0)
+        self._initial = self._state_layout.leaves(initial)
+        self._state = [np.repeat(leaf[None], size, axis=0) for leaf in self._initial]
+        if calling.is_tensorflow(policy.model) if policy.compile is None else policy.compile:
             self.graph = self.evaluate
+        else:
+            self._random_sources = RandomSources(policy.model)
+        self._keys: list[tuple[str, int]] = []  # Those of the model's reading.
+        if policy.record:
+            self.info = self._recorded_layout()
+
+    def _recorded_layout(self) -> Layout:
+        """Calls the model once, on zeros, to learn what it returns."""
+        steps = np.zeros(self.size, self.spec.dtype)
+        for name, values in self.spec.everything_legal().items():
+            steps[name] = values
+        leaves = self.inputs(steps, ActingContext(0, False))
+        if self.graph is None:
+            with np.errstate(all="ignore"):
+                self.evaluate(leaves, False)
+        else:
+            specs = [tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves]
+            tf.function(self.evaluate, autograph=False).get_concrete_function(specs, False)
+        info: dict[str, Any] = dict.fromkeys(
+            self.policy.recorded(dict.fromkeys(self._keys)), _NUMBER
+        )
+        if self._initial:
+            info["state"] = self._state_layout.spec
+        if any(leaf.dtype.kind == "f" for leaf in self.spec.action.specs):
+            unbounded = [Spec(leaf.shape, leaf.dtype) for leaf in self.spec.action.specs]
+            info["raw_action"] = self.spec.action.unflatten(unbounded)
+        return Layout(info or ())
 
     def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
         leaves = [steps[name] for name in self.spec.observation_fields]
@@ -94,181 +152,117 @@ class BoundModelPolicy(BoundPolicy):
                 past[acting, -1] = leaf[acting]
             joins = self.policy.join_channels
             leaves = [frames.join_channels(past) if joins else past for past in self._frames]
-        self._seen = leaves
-        return leaves
+        for state, initial in zip(self._state, self._initial):
+            state[bound.starting(steps)] = initial
+        self._seen = leaves + self._state
+        return self._seen
 
     def evaluate(self, leaves: list[Any], deterministic: bool) -> list[Any]:
-        model: Any = self.policy.model
-        observation = self.spec.observation.unflatten(leaves)
-        if hasattr(model, "state_spec"):  # A TF-Agents network.
-            result = model(observation, step_type=None, network_state=())[0]
-        else:
-            result = (inlined(model) if self.graph else model)(observation)
-        return self.policy.outputs(result, self.spec, deterministic)
+        """From the leaves of the observation and the state to the values of a reading."""
+        policy, count = self.policy, len(self.spec.observation_fields)
+        observation = self.spec.observation.unflatten(leaves[:count])
+        state = self._state_layout.unflatten(leaves[count:]) if self._initial else None
+        result = calling.call(policy.model, observation, state, self.graph is not None)
+        if self.graph is None:
+            result = calling.as_arrays(result)
+        found = outputs.by_meaning(
+            result, policy.outputs, policy.model, self.spec.action, self._state_layout
+        )
+        next_state = self._next_state(found.named.pop("state", None))
+        reading = policy.read(found, self.spec, deterministic)
+        reading |= {("state", i): leaf for i, leaf in enumerate(next_state)}
+        self._keys = list(reading)
+        return [calling.widened(output) for output in reading.values()]
 
-    def _on_host(self, steps: Array, deterministic: bool) -> list[Array]:
+    def _next_state(self, returned: Any) -> list[Any]:
+        leaves = [leaf for _, leaf in nests.walk(returned)]
+        expected = [spec.shape for spec in self._state_layout.specs]
+        if leaves and not expected:
+            raise ValueError("the model returns a state. Pass initial_state= to have it carried.")
+        if [tuple(leaf.shape)[1:] for leaf in leaves] != expected:
+            raise ValueError(
+                f"expected a next state shaped like initial_state, {expected} after the batch "
+                f"axis, found {outputs.describe(returned)}. initial_state has no batch axis."
+            )
+        return leaves
+
+    def for_acting(self, values: list[Any]) -> list[Any]:
+        """Those values of a reading that decide the action."""
+        aside = ("state", "value", "log_prob")
+        return [value for (meaning, _), value in zip(self._keys, values) if meaning not in aside]
+
+    def _on_host(self, acting: Array, deterministic: bool) -> list[Array]:
         """A plain function sees only the streams that act."""
-        acting = bound.acting(steps)
         count = int(acting.sum())
-        results = self.evaluate([leaf[acting] for leaf in self._seen], deterministic)
-        outputs = []
+        with self._random_sources.unused_if(deterministic):
+            results = self.evaluate([leaf[acting] for leaf in self._seen], deterministic)
+        values = []
         for leaf in map(np.asarray, results):
             if leaf.shape[:1] != (count,):
                 raise ValueError(
                     f"the policy got a batch of {count} observations, and returned shape "
                     f"{leaf.shape}. It must return one result for each."
                 )
-            outputs.append(np.zeros((self.size, *leaf.shape[1:]), leaf.dtype))
-            outputs[-1][acting] = leaf
-        return outputs
-
-    def scores(self, steps: Array, outputs: list[Array]) -> Array:
-        scores = self.legal_scores(steps, outputs if self.graph else self._on_host(steps, False))
-        return super().scores(steps, outputs) if scores is None else scores
-
-    def legal_scores(self, steps: Array, outputs: list[Array]) -> Array | None:
-        scores = None if self.count is None else self.policy.scores(outputs, self.count)
-        if scores is None:
-            return None
-        if np.isnan(scores).any() and np.isnan(scores[bound.acting(steps)]).any():
-            raise ValueError("the model returned NaN. Its training has probably diverged.")
-        for name in self.spec.mask_fields:
-            scores = np.where(steps[name].reshape(scores.shape), np.maximum(scores, -1e30), -np.inf)
-        return scores
+            values.append(np.zeros((self.size, *leaf.shape[1:]), leaf.dtype))
+            values[-1][acting] = leaf
+        return values
 
     def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
-        outputs = outputs if self.graph else self._on_host(steps, context.deterministic)
-        return self.policy.choose(self, steps, outputs, not context.deterministic)
+        if self.graph is None:
+            outputs = self._on_host(bound.acting(steps), context.deterministic)
+        for output in self.for_acting(outputs):
+            if output.dtype.kind == "f" and np.isnan(output).any():
+                if np.isnan(output[bound.acting(steps)]).any():
+                    raise ValueError("the model returned NaN. Its training has probably diverged.")
+        reading = dict(zip(self._keys, outputs))
+        self._distributions = self.policy.distributions(reading, self.spec, steps)
+        random = self.random if self.policy.samples and not context.deterministic else None
+        self._raw = [distribution.choose(random) for distribution in self._distributions]
+        leaves = bound.within_bounds(self._raw, self.spec)
+        if self.info.specs:
+            leaves += self._record(reading)
+        for i, state in enumerate(self._state):
+            acting = bound.acting(steps)
+            state[acting] = reading["state", i][acting]
+        return leaves
 
+    def _record(self, reading: Reading) -> list[Array]:
+        """The leaves of the info, whose keys are in sorted order."""
+        leaves = []
+        if "log_prob" in self.info.spec:
+            log_prob = reading.get(LOG_PROB)
+            if log_prob is None:
+                log_prob = joint_log_prob(self._distributions, self._raw)
+            leaves.append(log_prob.reshape(self.size).astype(np.float32))
+        if "raw_action" in self.info.spec:
+            leaves += self._raw
+        leaves += [state.copy() for state in self._state]
+        if "value" in self.info.spec:
+            leaves.append(reading[VALUE].reshape(self.size).astype(np.float32))
+        return leaves
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Actor(ModelPolicy):
-    """Acts on what a model returns: actions, or a distribution to draw them from.
-
-    A distribution is the logits or probabilities of a discrete action, a `(mean, std)` pair for a
-    continuous one, or a TensorFlow Probability distribution. Without `sample`, the actor takes its
-    most likely action. Continuous actions are clipped to their bounds.
-    """
-
-    sample: bool = dataclasses.field(default=True, kw_only=True)
-
-    def outputs(self, result: object, spec: AgentSpec, deterministic: bool) -> list[Any]:
-        if hasattr(result, "logits_parameter") and bound.action_count(spec):
-            return [result.logits_parameter()]
-        lone = spec.action.paths == [()]
-        if lone and isinstance(result, tuple) and len(result) == 2 and hasattr(result[0], "shape"):
-            return list(result)
-
-        def value(leaf: Any) -> Any:
-            if not hasattr(leaf, "sample"):
-                return leaf
-            return leaf.sample() if self.sample and not deterministic else leaf.mode()
-
-        return [value(leaf) for leaf in spec.action.leaves(result)]
-
-    def scores(self, outputs: list[Array], count: int) -> Array | None:
-        values = outputs[0]
-        if values.dtype.kind != "f" or values.size != len(values) * count or values.ndim < 2:
-            return None
-        values = values.reshape(len(values), count)
-        chances = (values >= 0).all(axis=1) & (abs(values.sum(axis=1) - 1) < 1e-5)
-        if not chances.any():
-            return values
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(chances[:, None], np.log(values), values)
-
-    def choose(
-        self, batch: BoundModelPolicy, steps: Array, outputs: list[Array], sample: bool
-    ) -> list[Array]:
-        sample, layout = sample and self.sample, batch.spec.action
-        scores = batch.legal_scores(steps, outputs)
-        if scores is not None:
-            if sample:
-                scores = scores + batch.random.gumbel(size=scores.shape)
-            return bound.best(scores, batch.spec)
-        if len(outputs) > len(layout.specs):
-            mean, std = outputs
-            outputs = [mean + std * batch.random.normal(size=mean.shape) if sample else mean]
-        return _as_actions(outputs, layout, bound.acting(steps))
-
-
-def _as_actions(outputs: list[Array], layout: Layout, acting: Array) -> list[Array]:
-    """Checks the actions of the streams that act, and clips continuous ones."""
-    size = len(acting)
-    leaves = [
-        leaf.reshape(size, *spec.shape) if spec.size == 1 and leaf.size == size else leaf
-        for leaf, spec in zip(outputs, layout.specs)
-    ]
-    leaves = checked(None, "the action", layout, layout.unflatten(leaves), (size,))
-    actions = []
-    for leaf, spec in zip(leaves, layout.specs):
-        if leaf.dtype.kind == "f" and np.isnan(leaf[acting]).any():
-            raise ValueError("the policy returned NaN. Its training has probably diverged.")
-        if spec.dtype.kind == "f":
-            actions.append(bound.clipped(leaf, spec))
-            continue
-        if spec.minimum is not None:
-            taken = leaf[acting]
-            outside = taken[(taken < spec.minimum) | (taken > spec.maximum)]
-            if len(outside):
-                raise ValueError(
-                    f"expected an action from {spec.minimum} to {spec.maximum}, found "
-                    f"{outside[0]}. Discrete actions count from 0."
-                )
-        actions.append(leaf.astype(spec.dtype))
-    return actions
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Critic(ModelPolicy):
-    """Takes the legal action of the highest value.
-
-    The model returns Q-values `[B, actions]`; with `value_range=(low, high)`, logits or
-    probabilities `[B, actions, atoms]` over that range; or with `quantiles`, those
-    `[B, actions, quantiles]`. Of several heads, as a list or on axis 1, it acts on the last.
-    """
-
-    value_range: tuple[float, float] | None = dataclasses.field(default=None, kw_only=True)
-    quantiles: bool = dataclasses.field(default=False, kw_only=True)
-
-    def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> BoundModelPolicy:
-        if bound.action_count(spec) is None:
-            raise ValueError(f"a Critic needs one discrete action, found {spec.action.describe()}")
-        if self.quantiles and self.value_range is not None:
-            raise ValueError("give a Critic value_range or quantiles, not both")
-        return super().bind(spec, size, random)
-
-    def outputs(self, result: object, spec: AgentSpec, deterministic: bool) -> list[Any]:
-        if isinstance(result, list | tuple) and len(getattr(result[-1], "shape", ())) > 1:
-            return [result[-1]]  # The last of several heads.
-        return [result]
-
-    def scores(self, outputs: list[Array], count: int) -> Array:
-        (values,) = outputs
-        distributional = self.quantiles or self.value_range is not None
-        rank = 3 if distributional else 2
-        found = values.shape
-        if distributional and values.ndim == 2 and found[1] % count == 0:
-            values = values.reshape(len(values), count, -1)
-        if values.ndim == rank + 1:  # Several heads.
-            values = values[:, -1]
-        if values.ndim != rank or values.shape[1] != count:
-            expected = f"[B, {count}, N]" if distributional else f"[B, {count}]"
+    def log_prob(self, steps: Array, action: list[Array]) -> Array:
+        if LOG_PROB in self._keys and self.policy.record:
             raise ValueError(
-                f"expected values shaped {expected} for {count} actions, found "
-                f"{list(found)}. For a distribution of values, pass value_range or quantiles."
+                "the model draws its own action, so the log_prob of another is not known. Return "
+                "logits or a mean and a deviation, or do without the exploration or record=True."
             )
-        if self.value_range is None:
-            return values.mean(axis=2) if distributional else values
-        if (values < 0).any() or (abs(values.sum(axis=2) - 1) > 1e-4).any():
-            values = np.exp(values - values.max(axis=2, keepdims=True))
-        atoms = np.linspace(*self.value_range, values.shape[2])
-        means: Array = values @ atoms / values.sum(axis=2)
-        return means
+        if self.policy.samples or any(isinstance(one, Given) for one in self._distributions):
+            return joint_log_prob(self._distributions, action)
+        is_chosen = [(a == b).reshape(self.size, -1).all(axis=1) for a, b in zip(action, self._raw)]
+        return np.where(np.all(is_chosen, axis=0), 0.0, -np.inf)
 
-    def choose(
-        self, batch: BoundModelPolicy, steps: Array, outputs: list[Array], sample: bool
-    ) -> list[Array]:
-        scores = batch.legal_scores(steps, outputs)
-        assert scores is not None
-        return bound.best(scores, batch.spec)
+    def categoricals(self) -> list[Categorical]:
+        if any(meaning == "ranking" for meaning, _ in self._keys):
+            raise ValueError(
+                "cannot tell whether the model returns values, logits or probabilities. Make it a "
+                'Critic, or an Actor with outputs="logits" or outputs="probabilities".'
+            )
+        found = [one for one in self._distributions if isinstance(one, Categorical)]
+        return found if len(found) == len(self._distributions) else super().categoricals()
+
+
+def _as_state(value: Any) -> Array:
+    """NumPy's default of float64 means float32, as Python's floats do elsewhere."""
+    array = np.array(value)
+    return array.astype(np.float32) if array.dtype == np.float64 else array

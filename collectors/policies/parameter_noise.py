@@ -9,9 +9,13 @@ import tensorflow as tf
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies import binding, bound
+from trajectory_tools.collectors.policies.actor import Actor
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
+from trajectory_tools.collectors.policies.calling import Model
+from trajectory_tools.collectors.policies.critic import Critic
+from trajectory_tools.collectors.policies.distributions import Categorical
 from trajectory_tools.collectors.policies.exploration import Strength, strength
-from trajectory_tools.collectors.policies.models import Actor, BoundModelPolicy, Critic, Model
+from trajectory_tools.collectors.policies.models import BoundModelPolicy
 from trajectory_tools.collectors.policies.rewriting import rewriting
 from trajectory_tools.schema.specs import Array
 
@@ -43,10 +47,17 @@ class _BoundParameterNoise(BoundPolicy):
     def __init__(self, settings: ParameterNoise, inner: BoundModelPolicy) -> None:
         super().__init__(inner.spec, inner.size, inner.random)
         self._settings, self._inner, self.graph = settings, inner, self._graph
+        self.info, self.traced = inner.info, inner.traced
         self._seeds, self._scales = np.zeros(self.size, np.int32), np.zeros(self.size, np.float32)
         self._states: collections.deque[list[Array]] = collections.deque(maxlen=_STATES_KEPT)
-        self._noisy = tf.function(self._evaluate, autograph=False, reduce_retracing=True)
+        self._noisy = self._new_function()
         self._weights: set[Any] | None = None
+
+    def _new_function(self) -> Any:
+        return tf.function(self._evaluate, autograph=False, reduce_retracing=True)
+
+    def restart(self) -> None:
+        self._states.clear()
 
     def _evaluate(self, leaves: list[Any], seed: Any, scale: Any) -> list[Any]:
         graph = tf.compat.v1.get_default_graph()
@@ -93,8 +104,8 @@ class _BoundParameterNoise(BoundPolicy):
         states = [self._states[i % len(self._states)] for i in range(_STATES_KEPT)]
         leaves = [tf.constant(np.stack(leaf)) for leaf in zip(*states)]
         seed, function = np.int32(self.random.integers(1 << 31)), self._traced(leaves)
-        clean = function(leaves, seed, np.float32(0))
-        noisy = function(leaves, seed, np.float32(self._settings.scale))
+        clean = self._inner.for_acting(function(leaves, seed, np.float32(0)))
+        noisy = self._inner.for_acting(function(leaves, seed, np.float32(self._settings.scale)))
         changes = np.concatenate([np.ravel(change) for change in map(np.subtract, clean, noisy)])
         if np.sqrt(np.mean(np.square(changes, dtype=float))) > target:
             self._settings.scale /= self._settings.adaptation
@@ -105,6 +116,7 @@ class _BoundParameterNoise(BoundPolicy):
         seeds, scales, *leaves = tensors
         if deterministic:
             return self._inner.evaluate(leaves, True)
+        self._noisy = self._new_function()  # A value that its traces hold may have changed.
         function = self._traced([leaf[:1] for leaf in leaves])
 
         def evaluate_one(stream: tuple[Any, Any, list[Any]]) -> list[Any]:
@@ -120,5 +132,8 @@ class _BoundParameterNoise(BoundPolicy):
     def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
         return self._inner.choose(steps, outputs, context)
 
-    def scores(self, steps: Array, outputs: list[Array]) -> Array:
-        return self._inner.scores(steps, outputs)
+    def categoricals(self) -> list[Categorical]:
+        return self._inner.categoricals()
+
+    def log_prob(self, steps: Array, action: list[Array]) -> Array:
+        return self._inner.log_prob(steps, action)

@@ -1,6 +1,8 @@
 """TF-Agents' own policies, live or loaded from a SavedModel."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,14 +11,16 @@ import tensorflow as tf
 from trajectory_tools.collectors import tf_agents_internals
 from trajectory_tools.collectors.ancestry import class_names
 from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
+from trajectory_tools.collectors.policies import contents
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy
+from trajectory_tools.collectors.policies.determinism import RandomSources
 from trajectory_tools.collectors.policies.rewriting import inlined
 from trajectory_tools.schema import trajectories
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import FIRST
 from trajectory_tools.schema.specs import Array, Layout
 
-_EXPLORERS = ("EpsilonGreedyPolicy", "BoltzmannPolicy", "GaussianPolicy", "OUNoisePolicy")
+_EXPLORERS = {"EpsilonGreedyPolicy", "BoltzmannPolicy", "GaussianPolicy", "OUNoisePolicy"}
 
 
 class StockPolicy(Protocol):
@@ -43,11 +47,52 @@ def bind(policy: Any, spec: AgentSpec, size: int, random: np.random.Generator) -
 
 
 def _greedy(policy: Any) -> Any:
-    while type(policy).__name__ in _EXPLORERS:
+    while class_names(policy) & _EXPLORERS:
         policy = tf_agents_internals.policy_inside_explorer(policy)
-    if not hasattr(policy, "info_spec") or type(policy).__name__ == "RandomTFPolicy":
+    if not hasattr(policy, "info_spec") or "RandomTFPolicy" in class_names(policy):
         return policy  # A SavedModel, or a policy that has no better action.
     return trajectories.tf_agents.policies.greedy_policy.GreedyPolicy(policy)
+
+
+@dataclasses.dataclass(frozen=True)
+class Strength:
+    """The epsilon or temperature of a stock policy, as a number or a function of nothing."""
+
+    policy: Any
+    attribute: str
+
+    def read(self) -> Array:
+        value = vars(self.policy)[self.attribute]
+        return np.array(value() if callable(value) else value, np.float32)
+
+    def write(self, value: object) -> None:
+        vars(self.policy)[self.attribute] = value
+
+
+def strengths(policy: Any) -> list[Strength]:
+    """Those that a trace would freeze. It reads variables as they are."""
+    found = {}
+    for part in contents.parts(policy):
+        if attribute := tf_agents_internals.strength_attribute(part.value):
+            value = vars(part.value)[attribute]
+            if value is not None and not contents.is_variable(value):
+                found[id(part.value)] = Strength(part.value, attribute)
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _replaced(settings: list[Strength], tensors: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for setting, tensor in zip(settings, tensors):
+            stack.callback(setting.write, vars(setting.policy)[setting.attribute])
+            setting.write(tensor)
+        yield
+
+
+def _eager(policy: Any) -> Any:
+    from tf_agents.policies.py_tf_eager_policy import PyTFEagerPolicy
+
+    return PyTFEagerPolicy(policy)
 
 
 def _where(condition: Any, chosen: Any, other: Any) -> Any:
@@ -69,7 +114,9 @@ class _BoundTFPolicy(BoundPolicy):
         self, policy: Any, spec: AgentSpec, size: int, random: np.random.Generator
     ) -> None:
         super().__init__(spec, size, random)
-        self._policy = policy
+        self._policy = self.traced = policy
+        self._strengths = strengths(policy)
+        self.is_baseline = "RandomTFPolicy" in class_names(policy)
         self._observed = spec.observation
         if hasattr(policy, "time_step_spec"):
             self._observed = Layout(policy.time_step_spec.observation)
@@ -103,18 +150,30 @@ class _BoundTFPolicy(BoundPolicy):
         return trajectories.TimeStep(steps["step_type"], reward, steps["discount"], observation)
 
     def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
-        return [steps, *self._state]
+        return [steps, *self._state, *(setting.read() for setting in self._strengths)]
+
+    def _act(self, time_step: Any, state: Any, deterministic: bool) -> Any:
+        if not hasattr(self._policy, "info_spec"):
+            return self._policy.action(time_step, state)
+        if deterministic:
+            with contextlib.suppress(
+                NotImplementedError
+            ):  # It has no distribution to take a mode of.
+                return inlined(_greedy(self._policy).action)(time_step, state)
+        return inlined(self._policy.action)(time_step, state)
 
     def _graph(self, tensors: list[Any], deterministic: bool) -> list[Any]:
-        steps, *kept = tensors
+        steps, *others = tensors
+        kept, settings = others[: len(self._state)], others[len(self._state) :]
         initial = self._policy.get_initial_state(self.size)
         state = [
             _where(steps["step_type"] == FIRST, *pair)
             for pair in zip(tf.nest.flatten(initial), kept)
         ]
-        policy = _greedy(self._policy) if deterministic else self._policy
-        action = inlined(policy.action) if hasattr(policy, "info_spec") else policy.action
-        step = action(self._time_step(steps), tf.nest.pack_sequence_as(initial, state))
+        with _replaced(self._strengths, settings):
+            step = self._act(
+                self._time_step(steps), tf.nest.pack_sequence_as(initial, state), deterministic
+            )
         specs = self.spec.action.specs + self.info.specs
         leaves = self.spec.action.leaves(step.action)
         if len(tf.nest.flatten(step.info)) == len(self.info.specs):
@@ -142,8 +201,17 @@ class _BoundPyPolicy(BoundPolicy):
         super().__init__(spec, size, random)
         self._policy, self.info = policy, Layout(policy.info_spec)
         self._states: list[Any] = [()] * size
+        self._greedy = policy
+        while "EpsilonGreedyPolicy" in class_names(self._greedy):
+            self._greedy = tf_agents_internals.policy_inside_python_explorer(self._greedy)
+        self.is_baseline = "RandomPyPolicy" in class_names(self._greedy)
+        self._random_sources = RandomSources(self._greedy)
+        if "PyTFEagerPolicyBase" in class_names(self._greedy):
+            inner = _greedy(tf_agents_internals.policy_inside_eager(self._greedy))
+            self._greedy = _eager(inner)
 
     def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
+        policy = self._greedy if context.deterministic else self._policy
         specs = self.spec.action.specs + self.info.specs
         leaves = [np.zeros((self.size, *spec.shape), spec.dtype) for spec in specs]
         for stream in np.flatnonzero(steps["status"] == ACTING):
@@ -153,10 +221,11 @@ class _BoundPyPolicy(BoundPolicy):
             reward = np.float32(0 if record["step_type"] == FIRST else record["reward"])
             seen = map_leaves(np.array, self.spec.observations(record))
             time_step = trajectories.TimeStep(record["step_type"], reward, record["discount"], seen)
-            action, self._states[stream], info = self._policy.action(
-                time_step, self._states[stream]
-            )
-            values = self.spec.action.leaves(action) + self.info.leaves(info)
+            with self._random_sources.unused_if(context.deterministic and not self.is_baseline):
+                action, self._states[stream], info = policy.action(time_step, self._states[stream])
+            values = self.spec.action.leaves(action)
+            if len(tf.nest.flatten(info)) == len(self.info.specs):  # A greedy form reports less.
+                values += self.info.leaves(info)
             for leaf, value in zip(leaves, values):
                 leaf[stream] = value
         return leaves

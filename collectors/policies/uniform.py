@@ -4,6 +4,7 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.steps import UNBOUNDED, AgentSpec, bounds
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, clipped
+from trajectory_tools.collectors.policies.distributions import LOG_ROOT_TWO_PI, Categorical, total
 from trajectory_tools.schema.specs import Array, Spec
 
 _DRAWN_AHEAD = 4096
@@ -12,17 +13,30 @@ _DRAWN_AHEAD = 4096
 class BoundRandomPolicy(BoundPolicy):
     """Uniform over the legal actions; normal where a continuous action has no bounds."""
 
+    is_baseline = True
+
     def __init__(self, spec: AgentSpec, size: int, random: np.random.Generator) -> None:
         super().__init__(spec, size, random)
         self._ahead = max(_DRAWN_AHEAD // (size * max(spec.action.row_bytes // 8, 1)), 1)
         self._drawn: list[tuple[Array, ...]] = []
 
+    def restart(self) -> None:
+        self._drawn = []
+
     def choose(self, steps: Array, outputs: list[Array], context: ActingContext) -> list[Array]:
-        if self.spec.mask_fields:
-            return self._legal(steps)
         if not self._drawn:
             self._drawn = list(zip(*map(self._draw, self.spec.action.specs)))
-        return list(self._drawn.pop())
+        leaves = list(self._drawn.pop())
+        if self.spec.mask_fields:
+            for i, legal in enumerate(self.spec.legal(steps)):
+                if legal is not None:
+                    scores = self.random.random(legal.shape)
+                    spec, counts = self.spec.action.specs[i], self.spec.value_counts[i]
+                    leaves[i] = Categorical(scores, legal, spec, counts).choose(None)
+        return leaves
+
+    def log_prob(self, steps: Array, action: list[Array]) -> Array:
+        return log_prob(self.spec, steps, action)
 
     def _draw(self, spec: Spec) -> Array:
         shape, (low, high) = (self._ahead, self.size, *spec.shape), bounds(spec)
@@ -43,25 +57,26 @@ class BoundRandomPolicy(BoundPolicy):
         )
         return clipped(np.where(closed, even, free), spec)
 
-    def _legal(self, steps: Array) -> list[Array]:
-        """Masks hold an entry for each value of each integer of the action, in order."""
-        mask = np.hstack([steps[name].reshape(self.size, -1) for name in self.spec.mask_fields])
-        scores = np.where(mask, self.random.random(mask.shape), -1)
-        leaves, column = [], 0
-        for spec in self.spec.action.specs:
-            if spec.dtype.kind not in "iu" or spec.minimum is None:
-                leaves.append(self._draw(spec)[0])
-                continue
-            chosen = np.zeros((self.size, spec.size), spec.dtype)
-            lows, highs = (limit.ravel().tolist() for limit in bounds(spec))
-            for i, (low, high) in enumerate(zip(lows, highs)):
-                values = high - low + 1
-                if column < mask.shape[1]:
-                    chosen[:, i] = low + scores[:, column : column + values].argmax(axis=1)
-                column += values
-            leaves.append(chosen.reshape(self.size, *spec.shape))
-        if column != mask.shape[1]:
-            raise ValueError(
-                f"the action mask has {mask.shape[1]} entries for {column} action values"
-            )
-        return leaves
+
+def log_prob(spec: AgentSpec, steps: Array, action: list[Array]) -> Array:
+    """Of these actions, if they are drawn at random on these steps."""
+    found = np.zeros(len(steps))
+    for leaf, values, legal, counts in zip(
+        spec.action.specs, action, spec.legal(steps), spec.value_counts
+    ):
+        if counts:
+            even = np.zeros((len(steps), sum(counts)))
+            found += Categorical(even, legal, leaf, counts).log_prob(values)
+        else:
+            found += total(_log_density(leaf, values.astype(float)))
+    return found
+
+
+def _log_density(spec: Spec, values: Array) -> Array:
+    low, high = (limit.astype(float) for limit in bounds(spec))
+    has_low, has_high = low > -UNBOUNDED, high < UNBOUNDED
+    centre = np.where(has_low, low, np.where(has_high, high, 0))
+    normal = -0.5 * (values - centre) ** 2 - LOG_ROOT_TWO_PI + np.log(2) * (has_low | has_high)
+    even = -np.log(np.where(has_low & has_high & (high > low), high - low, 1))
+    is_inside = (low <= values) & (values <= high)
+    return np.where(is_inside, np.where(has_low & has_high, even, normal), -np.inf)

@@ -5,22 +5,23 @@ import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import cloudpickle
 
+from trajectory_tools.collectors.base import Driver
 from trajectory_tools.collectors.envs.batch import Environment
-from trajectory_tools.collectors.envs.make import EnvSource, make_env
+from trajectory_tools.collectors.envs.make import EnvSource
 from trajectory_tools.collectors.observers import Observers, Target
-from trajectory_tools.collectors.policies.multi_agent import Policies
+from trajectory_tools.collectors.policies.multi_agent import Assignment, Policies
 from trajectory_tools.collectors.progress import (
     Progress,
     StopFlag,
     checked_limits,
     deferred_interrupt,
 )
-from trajectory_tools.collectors.remote import cluster, weights
+from trajectory_tools.collectors.remote import cluster
 from trajectory_tools.collectors.remote.actor import Report
 from trajectory_tools.collectors.remote.plan import Plan, WriterOptions, pickled, writer_arguments
 from trajectory_tools.collectors.remote.pool import (
@@ -32,7 +33,9 @@ from trajectory_tools.collectors.remote.pool import (
 )
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.collectors.remote.run import Run
+from trajectory_tools.collectors.remote.weights import Published
 from trajectory_tools.collectors.results import Result
+from trajectory_tools.collectors.seeding import Seeding
 from trajectory_tools.schema.arguments import whole_number
 
 
@@ -41,11 +44,12 @@ class _Background(NamedTuple):
     run: Run
 
 
-class RayDriver:
+class RayDriver(Driver):
     """Collects in Ray actors, each with its own copies of `env`. Arguments as for
     `MultiAgentDriver`, and:
 
     Args:
+        variables: The models, variables and arrays that the policies' functions use.
         actors: How many.
         address: A cluster to join. By default the one that Ray is connected to, or else a new one
             on this machine that listens on loopback only.
@@ -67,8 +71,10 @@ class RayDriver:
         policies: Policies = None,
         buffers: Target | None = None,
         observers: Target | Sequence[Target] = (),
-        seed: int | None = 0,
+        seed: int | None = None,
         *,
+        record: Collection[Hashable] | None = None,
+        variables: Sequence[object] = (),
         actors: int = 2,
         address: str | None = None,
         policy_factory: Callable[[Environment], Policies] | None = None,
@@ -87,20 +93,20 @@ class RayDriver:
         max_restarts = whole_number("max_restarts", max_restarts, least=0)
         writer = writer_arguments(directory, writer_options or {})
         self._limiter = RateLimiter(samples_per_insert, warmup_steps, slack_steps)
-        self.env: Environment = env if isinstance(env, Environment) else make_env(env)
+        super().__init__(env, jit_compile)
         if policies is None and policy_factory is not None:
             policies = policy_factory(self.env)
-        self.policies, self.buffers, self.deterministic = policies, buffers, deterministic
-        self.steps = 0  # Of all actors. Schedules follow it; set it when resuming.
+        self.buffers, self.deterministic = buffers, deterministic
+        self._policies, self._steps = policies, 0
         self._observers = Observers(buffers, observers, self.env.copies.traits.several_agents)
         self._observers.check_agents(self.env.agents)
-        weights.read(policies)  # Refuses unbuilt models before anything has started.
+        self._published = Published(policies, variables)
+        self._published.watch_the_rest()
         plan = Plan(
             make_copies=cloudpickle.dumps(self.env.make_copies),
-            policies=pickled(policies)
-            if policy_factory is None
-            else cloudpickle.dumps(policy_factory),
+            policies=pickled((policy_factory or policies, variables)),
             by_factory=policy_factory is not None,
+            record=self._recorded(record),
             jit_compile=jit_compile,
             sends_rows=len(self._observers) > 0,
             writer=writer,
@@ -116,7 +122,7 @@ class RayDriver:
                 plan=plan,
                 size=actors,
                 copies=self.env.num_envs,
-                seed=seed,
+                seeding=Seeding.of(seed),
                 options={**options, **(actor_options or {})},
                 max_restarts=max_restarts,
                 start_timeout=start_timeout,
@@ -126,9 +132,38 @@ class RayDriver:
                 pool.fill()
                 if received := pool.receive():
                     self._deliver(*received)
-            stack.callback(self.env.close)
+            stack.callback(super().close)
             self._resources = stack.pop_all()
         atexit.register(self.close)
+
+    @property
+    def steps(self) -> int:
+        """Of all actors. Schedules follow it. To resume without a checkpoint, set it first."""
+        return self._steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        if not self._seeding.position and steps:
+            self._pool.restart(Seeding(self.seed, int(steps)))
+        self._steps = int(steps)
+
+    @property
+    def policies(self) -> Policies:
+        """As they were given, or as `policy_factory` made them here. They cannot be replaced."""
+        return self._policies
+
+    @property
+    def _assignment(self) -> Assignment:
+        return Assignment(self._policies)
+
+    @property
+    def _seeding(self) -> Seeding:
+        return self._pool.seeding
+
+    def _restart(self, seeding: Seeding, steps: int) -> None:
+        self._check_idle()
+        self._pool.restart(seeding)
+        self._steps = steps
 
     @property
     def actors(self) -> tuple[ActorStatus, ...]:
@@ -193,7 +228,7 @@ class RayDriver:
         """Gives the actors the current weights for their next blocks. Returns their version."""
         self._check_open()
         self._raise_failure()
-        return self._pool.publish(weights.read(self.policies))
+        return self._pool.publish(self._published.read())
 
     def stop(self) -> Result:
         """Takes in the blocks under way, and returns all that was collected since `start`."""
@@ -213,12 +248,6 @@ class RayDriver:
         with self._resources:
             self.stop()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the driver is closed")
@@ -228,10 +257,12 @@ class RayDriver:
         if error is not None:
             raise error
 
-    def _begin(self, steps: int | None, episodes: int | None, deterministic: bool | None) -> Run:
-        self._check_open()
+    def _check_idle(self) -> None:
         if self._background is not None:
             raise RuntimeError("background collection was started; call stop() first")
+
+    def _begin(self, steps: int | None, episodes: int | None, deterministic: bool | None) -> Run:
+        self._check_idle()
         self.publish()
         if deterministic is None:
             deterministic = self.deterministic
@@ -269,16 +300,9 @@ class RayDriver:
                 self._limiter.rest(POLL_SECONDS)
             elif received := pool.receive():
                 run.count(received.member, received.report.result)
-                self.steps += received.report.result.steps
+                self._steps += received.report.result.steps
 
     def _deliver(self, member: Member, report: Report) -> None:
-        """Observers see one writer, with a lane for each copy of each actor."""
-        pool = self._pool
-        for agent, block in report.blocks:
-            row_info = block.row_info.copy()
-            row_info["lane"] += member.index * pool.copies
-            lanes = pool.size * pool.copies
-            self._observers.deliver(
-                {agent: block._replace(row_info=row_info, writer=pool.name, lanes=lanes)}
-            )
+        for agent, block in self._pool.blocks_of(member, report):
+            self._observers.deliver({agent: block})
         self._limiter.insert(report.result.steps)

@@ -1,6 +1,7 @@
 """What the learner sends to make an actor."""
 
 import os
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypedDict
 
 import cloudpickle
@@ -27,8 +28,9 @@ class Plan(NamedTuple):
     """What all actors are made from. The user's objects are pickled once, at construction."""
 
     make_copies: bytes
-    policies: bytes
+    policies: bytes  # With the variables that they use, so that both stay the same objects.
     by_factory: bool
+    record: list[Hashable] | None
     jit_compile: bool | None
     sends_rows: bool
     writer: dict[str, Any] | None  # Arguments of a `TFRecordWriter`.

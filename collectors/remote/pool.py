@@ -3,12 +3,14 @@
 import dataclasses
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from trajectory_tools.collectors.remote.actor import Collector, Order, Report
 from trajectory_tools.collectors.remote.cluster import check_connected, ray
 from trajectory_tools.collectors.remote.plan import Plan
+from trajectory_tools.collectors.seeding import Purpose, Seeding
+from trajectory_tools.schema.rows import Block
 from trajectory_tools.schema.specs import Array
 
 POLL_SECONDS = 0.05
@@ -48,6 +50,7 @@ class Member:
     used_version: int = 0  # That behind its latest report.
     resumes: bool = False
     cut: bool = False
+    seeding: Seeding | None = None  # For its next order.
     steps: int = 0
     pid: int = 0
     node: str = ""
@@ -67,7 +70,7 @@ class ActorPool:
     plan: Plan
     size: int
     copies: int  # Of the environment, in each actor.
-    seed: int | None
+    seeding: Seeding
     options: Mapping[str, Any]
     max_restarts: int
     start_timeout: float
@@ -109,22 +112,28 @@ class ActorPool:
         for member in self.members:
             if member.handle is None:
                 number = member.starts * self.size + member.index
-                seed = None if self.seed is None else self.seed + number * self.copies
-                member.handle = self._class.remote()
-                member.call = member.handle.open.remote(self.plan, seed, f"{self.name}_{number}")
+                seeding = self.seeding.branch(Purpose.ACTOR, number)
+                member.handle, member.seeding = self._class.remote(), None
+                member.call = member.handle.open.remote(self.plan, seeding, f"{self.name}_{number}")
                 member.starts, member.started_at = member.starts + 1, time.monotonic()
+
+    def restart(self, seeding: Seeding) -> None:
+        """Has every actor start new episodes, with seeds from this one."""
+        self.seeding = seeding
+        for member in self.members:
+            member.seeding = seeding.branch(Purpose.ACTOR, member.index)
 
     def send(
         self, member: Member, steps: int, total: int, deterministic: bool, episodes: int | None
     ) -> None:
         version, weights = self._weights
         resumes = member.resumes and episodes is not None
-        order = Order(steps, total, deterministic, episodes, resumes, member.cut)
+        order = Order(steps, total, deterministic, episodes, resumes, member.cut, member.seeding)
         member.call = member.handle.collect.remote(
             order, weights if member.sent_version != version else None
         )
         member.order, member.sent_version = order, version
-        member.resumes, member.cut = episodes is not None, False
+        member.resumes, member.cut, member.seeding = episodes is not None, False, None
 
     def receive(self) -> Received | None:
         """The next report, if one comes soon. Raises what the user's code raised in the actor."""
@@ -150,10 +159,19 @@ class ActorPool:
             member.used_version = member.sent_version
         member.call = member.order = None
         member.pid, member.node = report.pid, report.node
+        self.seeding.position += report.result.steps
         member.steps += report.result.steps
         if report.result.finished:
             member.deaths = 0
         return Received(member, report)
+
+    def blocks_of(self, member: Member, report: Report) -> Iterator[tuple[Hashable, Block]]:
+        """As from one writer, with a lane for each copy of each actor."""
+        for agent, block in report.blocks:
+            row_info = block.row_info.copy()
+            row_info["lane"] += member.index * self.copies
+            lanes = self.size * self.copies
+            yield agent, block._replace(row_info=row_info, writer=self.name, lanes=lanes)
 
     def _check_starts(self) -> None:
         for member in self.members:

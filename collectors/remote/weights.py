@@ -1,62 +1,145 @@
-"""Finds the weights of any policies, under the same names in every process."""
+"""What `publish` sends, under the same names in every process."""
 
-import dis
 import functools
 import inspect
+import numbers
 import types
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajectory_tools.collectors.policies import contents, stock
 from trajectory_tools.collectors.policies.bound import Policy
+from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
 from trajectory_tools.schema.specs import Array
 
 _DEPTH = 12
+_STRENGTHS = ("epsilon", "temperature", "scale", "damping", "distance")
 
 
-def read(policies: Any) -> dict[str, Array]:
-    """A copy of the current values."""
-    return {
-        path: np.array(held if isinstance(held, np.ndarray) else held.numpy())
-        for path, held in _find(policies, "policies", {}, _DEPTH)
-    }
+class _Value(NamedTuple):
+    holder: Any  # A variable or an array; for a number, the policy that has it.
+    read: Callable[[], Any]
+    write: Callable[[Array], object]
 
 
-def assign(policies: Any, values: Mapping[str, Array]) -> None:
-    """Writes in place, so that traced functions see the new values."""
-    found = {
-        path: held
-        for path, held in _find(policies, "policies", {}, _DEPTH)
-        if path in values or not isinstance(held, np.ndarray)  # Others are the actor's own state.
-    }
-    for path in found | dict(values):
-        ours = tuple(found[path].shape) if path in found else "nothing"
-        theirs = values[path].shape if path in values else "nothing"
-        if ours != theirs:
+class Published:
+    """The weights and strengths of policies, and the `variables` that their functions use."""
+
+    def __init__(self, policies: Any, variables: Sequence[object]) -> None:
+        self._roots = {"policies": policies, "variables": variables}
+        self._watch = contents.Watch([])
+
+    def _values(self) -> dict[str, _Value]:
+        seen: dict[int, Any] = {}
+        return {
+            path: value
+            for name, root in self._roots.items()
+            for path, value in _find(root, name, seen, _DEPTH)
+        }
+
+    def watch_the_rest(self) -> None:
+        """Call it when the actors' copy is made. They will never see another change."""
+        holders = {id(value.holder) for value in self._values().values()}
+        rest = []
+        for part in contents.parts(self._roots["policies"], "policies"):
+            if any(id(variable) not in holders for variable in _variables_of(part.value)):
+                raise ValueError(
+                    f"{part.path} would never be updated in the actors. List the models, variables "
+                    "and arrays that the policies' functions use in RayDriver's variables=[...]."
+                )
+            is_number = isinstance(part.owner, Policy) and isinstance(part.value, numbers.Real)
+            if not (id(part.value) in holders or is_number or _is_adapted(part.owner)):
+                rest.append(part)
+        self._watch = contents.Watch(rest)
+
+    def read(self) -> dict[str, Array]:
+        """A copy of the current values."""
+        if changes := self._watch.changes():
             raise ValueError(
-                f"at {path} the learner has {theirs} and the actor has {ours}. Both need policies "
-                "of the same structure, whose weights already exist and keep their shapes."
+                f"{changes[0].path} has changed, and the actors have only its first value. Hold it "
+                "in a variable or an array, and list that in RayDriver's variables=[...]."
             )
-    for path, held in found.items():
-        if not isinstance(held, np.ndarray):
-            held.assign(values[path])
-        elif held.flags.writeable:
-            held[...] = values[path]
+        return {path: np.array(value.read()) for path, value in self._values().items()}
+
+    def assign(self, values: Mapping[str, Array]) -> None:
+        """Writes in place, so that traced functions see the new values."""
+        found = {
+            path: value
+            for path, value in self._values().items()
+            if path in values or not isinstance(value.holder, np.ndarray)  # The actor's own state.
+        }
+        for path in found | dict(values):
+            ours = _shape(found[path]) if path in found else "nothing"
+            theirs = values[path].shape if path in values else "nothing"
+            if ours != theirs:
+                raise ValueError(
+                    f"at {path} the learner has {theirs} and the actor has {ours}. Both need "
+                    "policies of the same structure, whose weights exist and keep their shapes."
+                )
+        parts = contents.parts(self._roots)
+        layers = [
+            (part.value, part.value.get_weights()) for part in parts if _is_adapted(part.value)
+        ]
+        for path, value in found.items():
+            value.write(values[path])
+        for layer, before in layers:
+            if not all(map(np.array_equal, before, layer.get_weights())):
+                layer.finalize_state()
 
 
-def _find(node: Any, path: str, seen: dict[int, Any], depth: int) -> Iterator[tuple[str, Any]]:
+def _shape(value: _Value) -> tuple[int, ...]:
+    return tuple(getattr(value.holder, "shape", ()))
+
+
+def _is_adapted(layer: object) -> bool:
+    """Keras' `Normalization` computes with a copy of its weights, which `finalize_state` makes."""
+    return hasattr(layer, "adapt_mean")
+
+
+def _variables_of(node: Any) -> list[Any]:
+    if contents.is_variable(node):
+        return [node]
+    if not contents.is_module(node):
+        return []
+    if hasattr(node, "built"):  # A Keras model or a TF-Agents network.
+        return list(node.weights) if node.built else []
+    return list(node.variables() if callable(node.variables) else node.variables)
+
+
+def _find(node: Any, path: str, seen: dict[int, Any], depth: int) -> Iterator[tuple[str, _Value]]:
     if id(node) in seen or not depth or isinstance(node, type | types.ModuleType):
         return
     seen[id(node)] = node  # Kept alive, so that its id is not used again.
     if isinstance(node, np.ndarray):
-        if node.dtype.kind in "biuf":
-            yield path, node
-    elif hasattr(node, "assign") and hasattr(node, "numpy"):
-        yield path, node
+        if node.dtype.kind in "biuf" and node.flags.writeable:
+            yield path, _Value(node, node.view, functools.partial(np.copyto, node))
+    elif contents.is_variable(node):
+        yield path, _Value(node, node.numpy, node.assign)
     else:
+        yield from _strengths(node, path)
         for name, child in _children(node, path).items():
             yield from _find(child, f"{path}/{name}", seen, depth - 1)
+
+
+def _strengths(node: Any, path: str) -> Iterator[tuple[str, _Value]]:
+    if stock.is_stock(node):
+        for i, setting in enumerate(stock.strengths(node)):
+            yield f"{path}/strength {i}", _Value(node, setting.read, setting.write)
+    elif isinstance(node, Policy):
+        for name in _STRENGTHS:
+            is_adaptive = isinstance(node, ParameterNoise) and name == "scale"  # Each actor's own.
+            if isinstance(getattr(node, name, None), numbers.Real) and not is_adaptive:
+                read, write = (
+                    functools.partial(getattr, node, name),
+                    functools.partial(_set, node, name),
+                )
+                yield f"{path}/{name}", _Value(node, read, write)
+
+
+def _set(policy: Policy, name: str, value: Array) -> None:
+    setattr(policy, name, float(value))
 
 
 def _children(node: Any, path: str) -> Mapping[Any, Any]:
@@ -66,43 +149,18 @@ def _children(node: Any, path: str) -> Mapping[Any, Any]:
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
-    if hasattr(node, "built"):  # A Keras model or a TF-Agents network.
-        if not node.built:
-            raise ValueError(
-                f"the model at {path} has no weights yet. Give it an Input, or call it once."
-            )
-        return dict(enumerate(node.weights))
-    if hasattr(node, "variables"):
+    if not getattr(node, "built", True):
+        raise ValueError(
+            f"the model at {path} has no weights yet. Give it an Input, or call it once."
+        )
+    if contents.is_module(node):
+        return dict(enumerate(_variables_of(node)))
+    if hasattr(node, "variables"):  # A SavedModel.
         return dict(enumerate(node.variables() if callable(node.variables) else node.variables))
     if hasattr(node, "python_function"):
         return {"function": node.python_function}
     if isinstance(node, functools.partial):
         return {"function": node.func, "args": node.args, "keywords": node.keywords}
     if inspect.ismethod(node):
-        return {"self": node.__self__, "function": node.__func__}
-    if inspect.isfunction(node):
-        return _used_by(node)
+        return {"self": node.__self__}
     return getattr(node, "__dict__", {})
-
-
-def _used_by(function: Any) -> dict[str, Any]:
-    """What a function refers to, apart from the helpers of other modules."""
-    used = {name: function.__globals__.get(name) for name in _names(function.__code__)}
-    used = {
-        name: value
-        for name, value in used.items()
-        if not inspect.isfunction(value) or value.__module__ == function.__module__
-    }
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            used[name] = cell.cell_contents
-        except ValueError:  # Not assigned yet.
-            continue
-    return used | {"defaults": (function.__defaults__, function.__kwdefaults__)}
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)

@@ -8,7 +8,6 @@ import os
 import platform
 import secrets
 import sys
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -49,7 +48,7 @@ class _Folder:
 def collect(run: Run) -> None:
     out = paths.resolve(run.settings.out)
     earlier = _earlier_runs(out, run.settings)
-    settings = dataclasses.replace(run.settings, seed=_seed(run.settings, earlier))
+    settings = dataclasses.replace(run.settings, seed=_seed(run.settings))
     metadata = {"runs": [*(earlier or []), _record(dataclasses.replace(run, settings=settings))]}
     folder = _Folder(
         lambda: tt.TFRecordWriter(
@@ -67,6 +66,9 @@ def collect(run: Run) -> None:
                 seed=settings.seed,
                 deterministic=settings.deterministic,
             )
+            if settings.seed in [one.get("seed") for one in earlier or [] if isinstance(one, dict)]:
+                # As a resumed run, it plays none of the earlier episodes again.
+                driver.steps = sum(series.rows for series in tt.Files(out).series.values())
             bar = None if sys.stderr.isatty() else False
             result = driver.run(settings.steps, settings.episodes, progress=bar)
     except KeyboardInterrupt:
@@ -125,13 +127,9 @@ def _check_fit(env: collectors.Environment, out: str) -> None:
                 raise ValueError(f"cannot append to {out}: {label(agent)}{difference}")
 
 
-def _seed(settings: Settings, earlier: list[Any] | None) -> int:
-    """An appended run must not play the same episodes again."""
-    if settings.seed is None:
-        return 0 if earlier is None else secrets.randbelow(1 << 30)
-    if any(isinstance(run, dict) and run.get("seed") == settings.seed for run in earlier or []):
-        warnings.warn("an earlier run had this seed, so episodes may repeat", stacklevel=1)
-    return settings.seed
+def _seed(settings: Settings) -> int:
+    """One is drawn here, so that the folder's record has it."""
+    return secrets.randbelow(1 << 30) if settings.seed is None else settings.seed
 
 
 def _record(run: Run) -> Any:

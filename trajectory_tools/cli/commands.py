@@ -71,7 +71,7 @@ def collect(
     episodes: Annotated[str | None, _number("Stop after this many episodes.")] = None,
     num_envs: Annotated[str | None, _number("Copies of the environment. Default: 1.")] = None,
     workers: Annotated[str | None, _number("Processes that step them. Default: 0.")] = None,
-    seed: Annotated[str | None, _number("Default: 0, or a fresh one when appending.")] = None,
+    seed: Annotated[str | None, _number("Default: a fresh one, which the folder records.")] = None,
     env_arg: Annotated[
         list[str] | None,
         Option("--env-arg", "-e", metavar="NAME=VALUE", help="For the environment. Repeatable."),

@@ -113,7 +113,8 @@ class _StoredSeries(Series):
         return len(self._store)
 
     def chains(self, whole_streams: bool, as_written: bool = False) -> list[Chain]:
-        return self._chains(None)
+        has_gained_fields = self._store.known_ring().layout.names != self.layout.names
+        return self._chains(self.layout if has_gained_fields else None)
 
     def outline(self) -> list[Chain]:
         outline = self.layout.only(*OUTLINE)

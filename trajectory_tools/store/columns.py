@@ -117,6 +117,10 @@ class Columns:
         """Whether `packed` has every value."""
         return not self.unpacked and len(self.packed) > 0
 
+    def span(self, field: int) -> slice:
+        """Of its bytes in a packed row."""
+        return slice(self.offsets[field], self.offsets[field + 1])
+
     def packed_for(self, grid: Array) -> tuple[Array, Array]:
         """Packed rows that include a grid's, and if they are not the ring's, each cell's offset."""
         return self.packed, NO_OFFSETS
@@ -143,7 +147,7 @@ class Columns:
             if field in self.unpacked:
                 leaves.append(self.unpacked[field].gather(ids))
                 continue
-            span, spec = slice(*self.offsets[field : field + 2]), self.layout.specs[field]
+            span, spec = self.span(field), self.layout.specs[field]
             raw = packed[slots, span] if whole_rows is None else whole_rows[:, span]
             leaves.append(raw.view(spec.dtype).reshape(len(ids), *spec.shape))
         return leaves

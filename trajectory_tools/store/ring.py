@@ -1,7 +1,7 @@
 """The ring: the newest rows of one agent, as a row index, columns and episodes' metadata."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from trajectory_tools.store.index import WRITTEN, RowIndex, add_row, make_room
 from trajectory_tools.store.native import address, copy, kernel
 
 _ILLEGAL = -1
+_COPIED_BYTES = 8 << 20  # At a time.
 
 
 class HeldMetadata(NamedTuple):
@@ -95,6 +96,27 @@ class Ring:
         self.columns.release(oldest)
         while self.metadata and next(iter(self.metadata.values())).stop <= oldest:
             self.metadata.popitem(last=False)
+
+    def widened(
+        self, layout: Layout, directory: str | None, added: Callable[[Array], Mapping[str, Array]]
+    ) -> "Ring":
+        """The same rows under the same ids, with more fields of numbers. It replaces this ring."""
+        old, index = self.columns, self.index
+        places = [layout.names.index(name) for name in self.layout.names]
+        given = {places[field]: column for field, column in old.unpacked.items()}
+        new = Columns(layout, index.capacity, directory, given)
+        step = _COPIED_BYTES // layout.row_bytes + 1
+        for start in range(index.oldest, index.written, step):
+            ids = np.arange(start, min(start + step, index.written))
+            slots = ids % index.capacity
+            for field, place in enumerate(places):
+                new.packed[slots, new.span(place)] = old.packed[slots, old.span(field)]
+            for name, values in added(ids).items():
+                raw = np.ascontiguousarray(values).reshape(len(ids), -1).view(np.uint8)
+                new.packed[slots, new.span(layout.names.index(name))] = raw
+        ring = Ring(index, new)
+        ring.metadata = self.metadata
+        return ring
 
     def clear(self) -> None:
         self.index.clear()

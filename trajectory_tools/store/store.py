@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -105,6 +105,12 @@ class Store:
             priorities = Priorities(ring.index, self.settings.alpha)
         self.ring, self.priorities = ring, priorities
         self._forget()
+
+    def widen(self, layout: Layout, added: Callable[[Array], Mapping[str, Array]]) -> None:
+        """Changes to a layout with more fields. `added` gives their values by name for some ids."""
+        with self.lock:
+            self.ring = self.known_ring().widened(layout, self.directory, added)
+            self.readers, self._returns = {}, {}
 
     def known_ring(self) -> Ring:
         if self.ring is None:

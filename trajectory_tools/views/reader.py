@@ -61,6 +61,8 @@ class Reader:
         self.reach = checked_reach(view)
         self._looks_ahead = view.waits_for_end
         self._plans: dict[tuple[int, ...], Plan] = {}
+        self._planned_for: Layout | None = None
+        self._first_layout: Layout | None = None
 
     def anchors(self) -> Anchors:
         """Call with the lock held."""
@@ -125,6 +127,8 @@ class Reader:
         self, ring: Ring, grid: Array, random: Array | None = None, offsets: Array | None = None
     ) -> Gathered:
         """`offsets` say where each cell's row lies, if not all are in this ring."""
+        if ring.layout is not self._planned_for:
+            self._plans, self._planned_for = {}, ring.layout
         plan = self._plans.get(grid.shape)
         if plan is None:
             if len(self._plans) == _MOST_PLANS:
@@ -140,7 +144,12 @@ class Reader:
         (count, columns), anchor = shape, self.reach.behind
         time_axis = self.view.time_axis(columns)
         anchor_column(self.view, columns)
-        items = self.view.picks(self.view.field_numbers(ring.layout), time_axis)
+        # A dataset keeps the fields that it was made with, although its buffer may gain others.
+        first = self._first_layout = self._first_layout or ring.layout
+        fields = self.view.field_numbers(first)
+        if first.names != ring.layout.names:
+            fields = map_leaves(lambda field: ring.layout.names.index(first.names[field]), fields)
+        items = self.view.picks(fields, time_axis)
         picks = items, Pick(0, time_axis, IDS), Pick(0, time_axis, MASK)
         if not self._looks_ahead:
             return Plan(ring, picks, shape, anchor)

@@ -1,0 +1,156 @@
+"""What the local driver and Ray's share: evaluation, and their state in a checkpoint."""
+
+import abc
+import json
+import types
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, Self
+
+import tensorflow as tf
+
+from trajectory_tools.collectors.envs.batch import Environment
+from trajectory_tools.collectors.envs.make import EnvSource, make_env
+from trajectory_tools.collectors.loop import EnvironmentLoop
+from trajectory_tools.collectors.observers import Observers
+from trajectory_tools.collectors.policies import contents
+from trajectory_tools.collectors.policies.binding import PolicyLike
+from trajectory_tools.collectors.policies.multi_agent import Assignment
+from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
+from trajectory_tools.collectors.results import Result
+from trajectory_tools.collectors.roster import Roster
+from trajectory_tools.collectors.seeding import Purpose, Seeding
+from trajectory_tools.schema.arguments import whole_number
+from trajectory_tools.schema.rows import choose_agents
+
+_VERSION = 1  # Of what a checkpoint holds.
+
+
+class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
+    """In a `tf.train.Checkpoint` it keeps its steps, and with them its schedules, and its seed.
+
+    Environments are not saved. A restored driver cuts its open episodes and starts new ones, which
+    the checkpoint decides and which the run has not played before.
+    """
+
+    def __init__(self, env: Environment | EnvSource, jit_compile: bool | None) -> None:
+        self.env: Environment = env if isinstance(env, Environment) else make_env(env)
+        self._jit_compile = jit_compile
+        self._evaluations = 0
+        self._twin: Environment | None = None
+        self._evaluation_loop: EnvironmentLoop | None = None
+
+    @property
+    @abc.abstractmethod
+    def steps(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def _assignment(self) -> Assignment: ...
+
+    @property
+    @abc.abstractmethod
+    def _seeding(self) -> Seeding: ...
+
+    @abc.abstractmethod
+    def _restart(self, seeding: Seeding, steps: int) -> None: ...
+
+    @property
+    def seed(self) -> int:
+        """The one that was given, or else the one that was drawn."""
+        return self._seeding.seed
+
+    def _by_agent(self) -> Mapping[Hashable, PolicyLike]:
+        return types.MappingProxyType({one: self._assignment.of(one) for one in self.env.agents})
+
+    def _check_agents(self, agents: list[Hashable]) -> None:
+        known = self.env.agents
+        if unknown := [agent for agent in agents if agent not in known]:
+            raise ValueError(f"expected some of the agents {known}, found {unknown[0]!r}")
+
+    def _recorded(self, record: Collection[Hashable] | None) -> list[Hashable] | None:
+        if record is None:
+            return None
+        if not isinstance(record, Collection) or isinstance(record, str):
+            raise TypeError(f"record takes a list of agents, found {record!r}")
+        return choose_agents(self.env.agents, record)
+
+    def evaluate(
+        self,
+        episodes: int = 10,
+        *,
+        policies: Mapping[Any, PolicyLike] | None = None,
+        env: Environment | None = None,
+        seed: int | None = None,
+        deterministic: bool = True,
+        progress: bool | None = None,
+    ) -> Result:
+        """Runs fresh episodes without exploration, in copies of their own. Nothing is stored, and
+        the training episodes, `steps` and random state stay as they were.
+
+        Args:
+            policies: Others for some agents, for this call. None is a random opponent.
+            env: From `make_env`, to use in place of a second set of the driver's copies.
+            seed: For the same episodes at each call. By default each call has others.
+            deterministic: False keeps sampling and exploration on.
+        """
+        episodes = whole_number("episodes", episodes)
+        self._check_agents(list(policies or ()))
+        if env is self.env:
+            raise ValueError(
+                "evaluating in the driver's own env would cut its episodes. Omit env=."
+            )
+        if env is None:
+            env = self._twin = self._twin or self.env.twin()
+            self.env.sync_twin(env)
+        assignment, loop = self._assignment.with_changes(policies or {}), self._evaluation_loop
+        if seed is None:
+            seeding = Seeding(self.seed).branch(Purpose.EVALUATION, 1 + self._evaluations)
+            self._evaluations += 1
+        else:
+            seeding = Seeding.of(seed).branch(Purpose.EVALUATION, 0)
+        if loop is None or loop.env is not env:
+            nobody = Observers(None, (), env.copies.traits.several_agents)
+            roster = Roster(env.copies, assignment, nobody, (), self._jit_compile)
+            loop = self._evaluation_loop = EnvironmentLoop(env, roster, seeding)
+        loop.roster.assign(assignment)
+        loop.restart(seeding, self.steps)
+        return loop.run(None, episodes, None, deterministic, progress)
+
+    def _adaptive_noises(self) -> dict[str, ParameterNoise]:
+        policies = {repr(agent): policy for agent, policy in self._by_agent().items()}
+        found = [part for name in policies for part in contents.parts(policies[name], name)]
+        return {part.path: part.value for part in found if isinstance(part.value, ParameterNoise)}
+
+    def serialize(self) -> str:
+        """For `tf.train.Checkpoint`."""
+        state = {
+            "version": _VERSION,
+            "steps": self.steps,
+            "seed": self.seed,
+            "position": self._seeding.position,
+            "evaluations": self._evaluations,
+            "noise_scales": {path: one.scale for path, one in self._adaptive_noises().items()},
+        }
+        return json.dumps(state, default=float)
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        """For `tf.train.Checkpoint`."""
+        state = json.loads(string_value)
+        if not isinstance(state, dict) or state.get("version") != _VERSION:
+            raise ValueError("the checkpoint holds no driver here, or that of a later release")
+        self._restart(Seeding(state["seed"], state["position"]), state["steps"])
+        self._evaluations = state["evaluations"]
+        for path, noise in self._adaptive_noises().items():
+            noise.scale = state["noise_scales"].get(path, noise.scale)
+
+    def close(self) -> None:
+        """Closes the environment and its workers."""
+        if self._twin is not None:
+            self._twin.close()
+        self.env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,126 @@
+"""Seats: a bound policy serves a fixed number of agents as one batch, whoever they are.
+
+An agent that joins, or changes its policy, takes a free seat if there is one. So a policy that has
+been seen before is not traced again, and an agent that has left takes no room.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from trajectory_tools.collectors.envs.steps import AgentSpec, join_records
+from trajectory_tools.collectors.policies import binding, bound
+from trajectory_tools.collectors.policies.binding import PolicyLike
+from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy
+from trajectory_tools.collectors.policies.compiled import CompiledCall
+from trajectory_tools.schema.specs import Array
+
+MOST_UNUSED = 256
+"""Policies that are kept traced although no agent has them now."""
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    source: PolicyLike  # Kept, so that its id is not used again.
+    policy: BoundPolicy
+    agents: list[Hashable | None]  # By seat.
+    idle: Array  # Stands in for the records of a seat that has none.
+    call: "SharedCall"
+
+    def steps(self, shown: Mapping[Hashable, Array]) -> Array:
+        return join_records([shown.get(agent, self.idle) for agent in self.agents])
+
+
+class SharedCall:
+    """Batches whose graphs run in one compiled call."""
+
+    def __init__(self, jit: bool | None) -> None:
+        self.batches: list[Batch] = []
+        self._jit = jit
+        self._compiled: dict[bool, CompiledCall] = {}
+
+    def refresh(self) -> None:
+        for call in self._compiled.values():
+            call.refresh()
+
+    def run(
+        self, steps: list[Array], context: ActingContext, random: np.random.Generator
+    ) -> list[list[Array]]:
+        """The outputs of each batch, from its steps."""
+        inputs = [batch.policy.inputs(own, context) for batch, own in zip(self.batches, steps)]
+        if self.batches[0].policy.graph is None:
+            return [[]]
+        if context.deterministic not in self._compiled:
+            policies = [batch.policy for batch in self.batches]
+            self._compiled[context.deterministic] = CompiledCall(
+                policies, context.deterministic, self._jit
+            )
+        seed = int(random.bit_generator.random_raw())
+        return self._compiled[context.deterministic](inputs, seed, self._agents)
+
+    def _agents(self) -> list[Hashable]:
+        """One of each batch, for errors. None if it has none now."""
+        return [next((a for a in batch.agents if a is not None), None) for batch in self.batches]
+
+
+class Seats:
+    def __init__(self, copies: int, random: np.random.Generator, jit: bool | None) -> None:
+        self._copies, self._random, self._jit = copies, random, jit
+        self._by_kind: dict[Hashable, list[Batch]] = {}
+        self._unused: dict[Batch, Hashable] = {}  # With their kinds, the longest unused first.
+        self._kinds: dict[Batch, Hashable] = {}
+
+    def batches(self) -> list[Batch]:
+        return list(self._kinds)
+
+    def take(
+        self, wanted: Sequence[tuple[Hashable, AgentSpec, PolicyLike]], together: bool
+    ) -> list[Batch]:
+        """Seats each agent with a policy. New batches share a call if they come `together`."""
+        alike: dict[Hashable, list[int]] = {}
+        for place, (_, spec, source) in enumerate(wanted):
+            alike.setdefault((bound.identity(source), spec.signature()), []).append(place)
+        free = {kind: self._free_seats(kind) for kind in alike}
+        made, shared = {}, SharedCall(self._jit)
+        for kind, places in alike.items():  # All that can fail comes before any seat is taken.
+            if (missing := len(places) - len(free[kind])) > 0:
+                agent, spec, source = wanted[places[0]]
+                with bound.naming(agent):
+                    policy = binding.bind(source, spec, missing * self._copies, self._random)
+                call = shared if together and policy.graph else SharedCall(self._jit)
+                idle = np.zeros(self._copies, spec.dtype)
+                made[kind] = Batch(source, policy, [None] * missing, idle, call)
+                call.batches.append(made[kind])
+        for kind, batch in made.items():
+            self._by_kind.setdefault(kind, []).append(batch)
+            self._kinds[batch] = kind
+            free[kind] += [(batch, seat) for seat in range(len(batch.agents))]
+        taken = {}
+        for kind, places in alike.items():
+            for place, (batch, seat) in zip(places, free[kind]):
+                batch.agents[seat], taken[place] = wanted[place][0], batch
+                self._unused.pop(batch, None)
+        return [taken[place] for place in range(len(wanted))]
+
+    def _free_seats(self, kind: Hashable) -> list[tuple[Batch, int]]:
+        return [
+            (batch, seat)
+            for batch in self._by_kind.get(kind, ())
+            for seat, agent in enumerate(batch.agents)
+            if agent is None
+        ]
+
+    def leave(self, agent: Hashable, batch: Batch) -> None:
+        batch.agents[batch.agents.index(agent)] = None
+        if all(other is None for other in batch.agents):
+            self._unused[batch] = self._kinds[batch]
+
+    def drop_oldest(self) -> None:
+        while len(self._unused) > MOST_UNUSED:
+            batch = next(iter(self._unused))
+            kind = self._unused.pop(batch)
+            del self._kinds[batch]
+            self._by_kind[kind].remove(batch)
+            if not self._by_kind[kind]:
+                del self._by_kind[kind]

@@ -1,0 +1,105 @@
+"""Lets policies that record different things write into one buffer, as a random warm-up does."""
+
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from trajectory_tools.collectors.envs.steps import MASK, AgentSpec
+from trajectory_tools.collectors.policies import infos, uniform
+from trajectory_tools.schema.rows import Block
+from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.schema.trajectories import Trajectory
+from trajectory_tools.store.ring import Ring
+from trajectory_tools.store.store import Store
+
+
+class _RandomRows(NamedTuple):
+    """A ring's rows before the id `stop` hold random actions."""
+
+    spec: AgentSpec
+    stop: int
+
+
+_RANDOM_ROWS = weakref.WeakKeyDictionary[object, _RandomRows]()  # By row index.
+
+
+def add_block(store: Store, block: Block, if_random: AgentSpec | None) -> None:
+    """`if_random` is the agent's spec if all these actions were drawn at random."""
+    with store.lock:
+        ring = store.ring
+        if ring is not None and ring.layout.names != block.layout.names:
+            block = _reconciled(store, ring, block, if_random)
+        before = 0 if ring is None else ring.index.written
+        store.add_block(block)
+        if if_random is not None:
+            index = store.known_ring().index
+            known = _RANDOM_ROWS.get(index)
+            if index.oldest >= before or (known is not None and known.stop == before):
+                _RANDOM_ROWS[index] = _RandomRows(if_random, index.written)
+
+
+def _reconciled(store: Store, ring: Ring, block: Block, if_random: AgentSpec | None) -> Block:
+    """Gives each side the recorded entries that only the other has. Other differences remain."""
+    stored, given = _info(ring.layout), _info(block.layout)
+    if (
+        stored is None
+        or given is None
+        or not set(stored.keys() ^ given.keys()) <= set(infos.RECORDED)
+    ):
+        return block
+    wide = Layout(ring.layout.spec._replace(policy_info=given | stored))
+    if wide.difference(Layout(block.layout.spec._replace(policy_info=stored | given))):
+        return block
+    if given.keys() - stored.keys():
+        random = _RANDOM_ROWS.get(ring.index)
+        needed = ring.layout.only("action", "observation" if _needs_masks(random) else "")
+
+        def added(ids: Array) -> dict[str, Array]:
+            rows = ring.read(ids, needed)
+            found = _log_probs(rows, None if random is None else random.spec)
+            is_known = ids < (0 if random is None else random.stop)
+            return _stand_ins(rows, wide, stored, lambda: np.where(is_known, found, np.nan))
+
+        store.widen(wide, added)
+    leaves = dict(zip(block.layout.names, block.leaves))
+    leaves |= _stand_ins(block, wide, given, lambda: _log_probs(block, if_random))
+    return block._replace(layout=wide, leaves=[leaves[name] for name in wide.names])
+
+
+def _needs_masks(random: _RandomRows | None) -> bool:
+    return random is not None and bool(random.spec.mask_fields)
+
+
+def _info(layout: Layout) -> dict[str, object] | None:
+    """None unless the rows are trajectories whose `policy_info` is a dict, or is empty."""
+    if not isinstance(layout.spec, Trajectory):
+        return None
+    if not layout.under("policy_info"):
+        return {}
+    return layout.spec.policy_info if isinstance(layout.spec.policy_info, dict) else None
+
+
+def _stand_ins(
+    rows: Block, wide: Layout, present: dict[str, object], log_prob: Callable[[], Array]
+) -> dict[str, Array]:
+    """By name, the fields of `wide` whose entries of `policy_info` are not `present`."""
+    action = [rows.leaves[field] for field in rows.layout.under("action")]
+    found: dict[str, Array] = {}
+    for key in wide.spec.policy_info.keys() - present.keys():
+        fields = wide.under("policy_info", key)
+        values = infos.stand_in(key, [wide.specs[field] for field in fields], action, log_prob)
+        found |= {wide.names[field]: value for field, value in zip(fields, values)}
+    return found
+
+
+def _log_probs(rows: Block, if_random: AgentSpec | None) -> Array:
+    if if_random is None or not rows.size:
+        return np.full(rows.size, np.nan)
+    steps = np.zeros(rows.size, [(name, if_random.dtype[name]) for name in if_random.mask_fields])
+    for name, field in zip(if_random.mask_fields, rows.layout.under("observation", MASK)):
+        steps[name] = rows.leaves[field]
+    action = [rows.leaves[field] for field in rows.layout.under("action")]
+    found = uniform.log_prob(if_random, steps, action)
+    return np.where(np.isfinite(found), found, 0)  # The filler of a boundary row may be illegal.
