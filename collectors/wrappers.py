@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajectory_tools.collectors.envs.skipping import SkippingCopies
-from trajectory_tools.collectors.envs.steps import MASK, UNBOUNDED, AgentSpec, Copies, bounds
+from trajectory_tools.collectors.envs.steps import UNBOUNDED, AgentSpec, Copies, bounds
 from trajectory_tools.collectors.envs.wrapping import TickWrapper, Wrapper, with_observation
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.rows import FIRST
@@ -80,8 +80,8 @@ class ScaleObservations(TickWrapper):
     def spec(self, inner: AgentSpec) -> AgentSpec:
         layout = inner.observation
         self._scales[inner] = [
-            None if path[:1] == (MASK,) or spec.minimum is None else _Scale.of(spec)
-            for path, spec in zip(layout.paths, layout.specs)
+            None if field in inner.mask_fields or spec.minimum is None else _Scale.of(spec)
+            for field, spec in zip(inner.observation_fields, layout.specs)
         ]
         observation = _unit_specs(layout, self._scales[inner])
         return AgentSpec(observation, inner.action.spec, inner.extras.spec)

@@ -6,6 +6,11 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 
+def seeds_of(driver, seed):
+    """The seeds that the driver's copies were first reset with."""
+    return list(getattr(driver, "env_seeds", None) or range(seed, seed + driver.env.num_envs))
+
+
 class Counter(gymnasium.Env):
     """Observes (seed, episode, step) in one array that it keeps changing."""
 

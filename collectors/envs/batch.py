@@ -1,5 +1,6 @@
 """`Environment`: what `make_env` returns."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Self
 
@@ -23,7 +24,7 @@ class Environment:
     has started resets the copies once.
     """
 
-    def __init__(self, make_copies: Callable[[], Copies]) -> None:
+    def __init__(self, make_copies: Callable[..., Copies]) -> None:
         self.make_copies = make_copies  # Ray actors call it to make their own.
         self.copies = make_copies()
         self._claimant: object = None
@@ -35,17 +36,19 @@ class Environment:
     @property
     def agents(self) -> list[Hashable]:
         """Those known so far. A lone agent is named "agent"."""
-        if not self.copies.specs:
-            self.copies.reset(range(self.copies.size))
-        return [agent for agent in self.copies.specs if agent is not JOINT]
+        return [agent for agent in self._specs() if agent is not JOINT]
 
     def spec(self, agent: Hashable = None) -> AgentSpec:
-        agents = self.agents
-        if agent is None and len(agents) == 1:
-            (agent,) = agents
-        if agent not in agents:
-            raise KeyError(f"expected one of the agents {agents}, found {agent!r}")
+        if agent is None and len(self.agents) == 1:
+            (agent,) = self.agents
+        if agent is JOINT or agent not in self._specs():
+            raise KeyError(f"expected one of the agents {self.agents}, found {agent!r}")
         return self.copies.specs[agent]
+
+    def _specs(self) -> dict[Hashable, AgentSpec]:
+        if not self.copies.specs:
+            self.copies.reset(range(self.copies.size))
+        return self.copies.specs
 
     def observation_spec(self, agent: Hashable = None) -> SpecNest:
         return _tensor_specs(self.spec(agent).observation.spec)
@@ -60,11 +63,12 @@ class Environment:
         return TimeStep._make(map(_tensor_specs, specs))
 
     def twin(self) -> "Environment":
-        """As many copies again, which share no episode with these."""
-        return Environment(self.make_copies)
+        """As many copies again, which share no environment object with these."""
+        return Environment(functools.partial(self.make_copies, in_use=self.copies.local_envs()))
 
     def sync_twin(self, twin: "Environment") -> None:
-        """Gives a twin what these copies have learnt, such as the statistics of observations."""
+        """Gives a twin the running statistics of these copies' normalising wrappers, frozen."""
+        twin.copies.freeze_statistics(self.copies.statistics())
 
     def request_reset(self) -> None:
         """Makes the next driver to use it start new episodes, and cut those that it has open."""

@@ -3,21 +3,22 @@
 import dataclasses
 import functools
 import importlib
-import re
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from trajectory_tools.collectors.envs import farama, tfagents
+from trajectory_tools.collectors.envs import tfagents, tuple_style, twins, zoo
 from trajectory_tools.collectors.envs.batch import Environment
-from trajectory_tools.collectors.envs.local import Adapter, LocalCopies
+from trajectory_tools.collectors.envs.infos import KeptInfo
+from trajectory_tools.collectors.envs.local import Adapter, LocalCopies, Recorded
+from trajectory_tools.collectors.envs.registry import Registrations, factory_for_id
+from trajectory_tools.collectors.envs.single_agent import Gymnasium
 from trajectory_tools.collectors.envs.steps import Copies
+from trajectory_tools.collectors.envs.vector import Vector
 from trajectory_tools.collectors.envs.workers import Workers
 from trajectory_tools.collectors.envs.wrapping import Wrapper
 from trajectory_tools.collectors.labels import Labels
-from trajectory_tools.schema.arguments import whole_number
-
-_REGISTERED_BY = {"ALE/": "ale_py", "Vizdoom": "vizdoom.gymnasium_wrapper"}
+from trajectory_tools.schema.arguments import field_names, whole_number
 
 
 class Steppable(Protocol):
@@ -42,22 +43,29 @@ def make_env(
     env_kwargs: Mapping[str, object] | None = None,
     wrappers: Sequence[Wrapper] = (),
     labels: Labels | None = None,
-    state: bool = True,
+    info: Sequence[str] | Mapping[str, object] = (),
+    fields: Sequence[str] | None = None,
+    state: bool | None = None,
     agents: Sequence[Hashable] | None = None,
 ) -> Environment:
     """Makes copies of a Gymnasium, PettingZoo or TF-Agents environment for a driver.
 
     Args:
-        source: A Gymnasium id, a PettingZoo module or its name, "module:factory", a function that
-            makes an environment, or one environment.
+        source: A Gymnasium or PettingZoo id, a PettingZoo module or its name, "module:factory", a
+            function that makes an environment, or one environment.
         num_envs: How many to make. A vector or batched environment brings all its own copies.
         workers: Steps the copies in this many subprocesses.
         env_kwargs: Arguments for the factory.
         wrappers: From `collectors.wrappers`, applied in order.
         labels: Ground truth to store with each observation.
-        state: Whether to record PettingZoo's global `state()` for joint samples.
-        agents: For a TF-Agents environment with dicts by agent: their order in its reward vector,
-            by default that of its observation spec. `()` says that the dicts are one agent's.
+        info: The values of the environment's `info` to store with each observation: their names,
+            or a dict of examples that give their shapes and dtypes. "a/b" names a nested one.
+        fields: Keeps only these parts of a dict observation, and its action mask.
+        state: Whether to record PettingZoo's global `state()` for joint samples. By default it is
+            recorded if it is small and not an image, and its failures do not stop a run.
+        agents: For a Gymnasium environment with Tuple spaces: a name for each part. For a TF-Agents
+            environment with dicts by agent: their order in its reward vector, by default that of
+            its observation spec. `()` says that the tuples or dicts are one agent's.
     """
     num_envs = whole_number("num_envs", num_envs)
     workers = whole_number("workers", workers, least=0, most=num_envs)
@@ -71,7 +79,10 @@ def make_env(
                 "that makes one, not an instance."
             )
         num_envs = 1
-    recipe = Recipe(source, dict(env_kwargs or {}), tuple(wrappers), labels, state, agents)
+    if isinstance(source, str) and ":" not in source and not _is_module_name(source):
+        source = factory_for_id(source)
+    recorded = Recorded(labels, KeptInfo(info) if info else None, field_names(fields), state)
+    recipe = Recipe(source, dict(env_kwargs or {}), tuple(wrappers), recorded, agents)
     return Environment(functools.partial(recipe.start, num_envs, workers))
 
 
@@ -82,21 +93,22 @@ class Recipe:
     source: Any
     kwargs: dict[str, Any]
     wrappers: tuple[Wrapper, ...]
-    labels: Labels | None
-    state: bool
+    recorded: Recorded
     agents: Sequence[Hashable] | None
+    registrations: Registrations = dataclasses.field(default_factory=Registrations)
 
-    def start(self, count: int, workers: int) -> Copies:
+    def start(self, count: int, workers: int, in_use: Sequence[Any] = ()) -> Copies:
+        """The copies share no object with the environments `in_use`."""
         if workers:
             shares = [len(range(worker, count, workers)) for worker in range(workers)]
             return Workers([functools.partial(self.start, share, 0) for share in shares])
-        make = _factory(self.source)
-        envs = [make(**self.kwargs) for _ in range(count)]
+        make = functools.partial(_factory(self.source), **self.kwargs)
+        envs = [twins.apart_from(in_use, self.registrations.call(make)) for _ in range(count)]
         if len({id(env) for env in envs}) < count:
             raise ValueError(
                 "the factory returned the same environment twice; it must make new ones"
             )
-        copies: Copies = LocalCopies([self._adapt(env) for env in envs], self.labels, self.state)
+        copies: Copies = LocalCopies([self._adapt(env) for env in envs], self.recorded)
         for wrapper in self.wrappers:
             if not isinstance(wrapper, Wrapper):
                 raise TypeError(
@@ -110,9 +122,14 @@ class Recipe:
         if hasattr(type(env), "time_step_spec"):
             return tfagents.adapt(env, self.agents)
         if hasattr(type(env), "agent_iter"):
-            return farama.TurnBased(env)
+            return zoo.TurnBased(env)
         if _is_instance(env) and hasattr(env, "single_action_space"):
-            return farama.Vector(env)
+            if self.agents:
+                raise ValueError(
+                    "agents= needs single environments, since a vector environment has one reward "
+                    "for each copy. Pass a factory for one, with num_envs."
+                )
+            return Vector(env)
         if _is_instance(env) and hasattr(env, "action_space"):
             if type(env).__module__.startswith("gym."):
                 raise TypeError("old gym environments do not report truncation; use Gymnasium's")
@@ -121,7 +138,16 @@ class Recipe:
                     "this vector environment is not Gymnasium's. Pass the environment that it was "
                     "made from, with num_envs."
                 )
-            return farama.Parallel(env) if callable(env.action_space) else farama.Gymnasium(env)
+            if callable(env.action_space):
+                return zoo.Parallel(env)
+            if agents := tuple_style.agents_of(env, self.agents):
+                return zoo.Parallel(env, tuple_style.TupleGame(env, agents))
+            return Gymnasium(env)
+        if _is_instance(env) and hasattr(env, "observation_spec"):
+            raise TypeError(
+                f"{type(env).__name__} is a dm_env environment. Make it a Gymnasium one with "
+                "Shimmy (pip install shimmy), as in shimmy.DmControlCompatibilityV0(env)."
+            )
         raise TypeError(f"expected a Gymnasium, PettingZoo or TF-Agents environment, found {env!r}")
 
 
@@ -141,20 +167,16 @@ def _factory(source: Any) -> Callable[..., Any]:
     return source  # type: ignore[no-any-return]
 
 
-def _named(name: str) -> Any:
-    import gymnasium  # Here, so that other kinds of environment start without it.
+def _is_module_name(name: str) -> bool:
+    return "." in name and all(part.isidentifier() for part in name.split("."))
 
-    module, colon, attribute = name.partition(":")
-    if colon and attribute.isidentifier() and hasattr(importlib.import_module(module), attribute):
-        return getattr(importlib.import_module(module), attribute)
-    if "." in name and all(part.isidentifier() for part in name.split(".")):
-        return importlib.import_module(name)
-    for prefix, registrar in _REGISTERED_BY.items():
-        if name.startswith(prefix):
-            importlib.import_module(registrar)
-    if re.fullmatch(r"\w+_v\d+", name) and name not in gymnasium.registry:
-        raise ValueError(
-            f"name a PettingZoo environment by its whole module, such as 'mpe2.{name}' or "
-            f"'pettingzoo.classic.{name}'"
-        )
-    return functools.partial(gymnasium.make, name)
+
+def _named(name: str) -> Any:
+    """What "package.module", "module:factory" or "module:id" stands for."""
+    module_name, colon, attribute = name.partition(":")
+    module = importlib.import_module(module_name)
+    if not colon:
+        return module
+    if attribute.isidentifier() and hasattr(module, attribute):
+        return getattr(module, attribute)
+    return factory_for_id(attribute)

@@ -1,15 +1,18 @@
 """What every kind of environment is reduced to: a record for each agent in each copy, each tick."""
 
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import optree
 
+from trajectory_tools.collectors.envs.masks import MASK as MASK
+from trajectory_tools.collectors.envs.masks import MaskReader
 from trajectory_tools.schema.rows import FIRST
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
 IDLE, ACTING, WAITING = 0, 1, 2  # WAITING: shown to the agent, in a copy that is paused.
-MASK = "action_mask"
 UNBOUNDED = 1e30  # Many environments write the largest float for "no bound".
 
 HEADER = np.dtype(
@@ -40,14 +43,20 @@ class AgentSpec:
         for layout in (self.observation, self.action, self.extras):
             for name, spec in zip(layout.names, layout.specs):
                 if spec.is_text:
-                    raise ValueError(f"field {name!r} is a string. Encode it as numbers.")
+                    raise ValueError(
+                        f"field {name!r} is a string of unknown length. Encode it as numbers, or "
+                        "leave it out with make_env(fields=[...])."
+                    )
         names = [f"leaf{i}" for i in range(len(specs))]
         self.observation_fields = names[: len(self.observation.specs)]
         self.extra_fields = names[len(self.observation.specs) :]
         fields = [(name, spec.dtype, spec.shape) for name, spec in zip(names, specs)]
         self.dtype = np.dtype(HEADER.descr + fields)
-        self.mask_fields = [names[i] for i in self.observation.under(MASK)]
         self.value_counts = [_value_counts(spec) for spec in self.action.specs]
+        self._masks = MaskReader(
+            self.observation, self.observation_fields, self.action, self.value_counts
+        )
+        self.mask_fields = self._masks.fields
 
     def __reduce__(self) -> tuple[Any, ...]:
         return AgentSpec, (self.observation.spec, self.action.spec, self.extras.spec)
@@ -57,28 +66,41 @@ class AgentSpec:
         limits = [np.array(bounds(spec), float).tobytes() for spec in self.action.specs]
         return str(self.observation.describe()), str(self.action.describe()), self.dtype, *limits
 
+    def identity(self) -> Hashable:
+        """Equal for specs that differ in nothing, so that one object can stand for them all."""
+        return tuple(map(_identity, (self.observation, self.action, self.extras)))
+
     def legal(self, records: Array) -> list[Array | None]:
         """For each leaf of the action, which values are allowed; None where all are.
 
         A mask is `[streams, values]`: an entry for each value of each of the leaf's integers.
         """
-        masks: list[Array | None] = [None] * len(self.action.specs)
-        if not self.mask_fields:
-            return masks
-        entries = np.hstack([records[name].reshape(len(records), -1) for name in self.mask_fields])
-        column = 0
-        for i, counts in enumerate(self.value_counts):
-            if counts and column < entries.shape[1]:
-                masks[i] = entries[:, column : column + sum(counts)] != 0
-            column += sum(counts)
-        if column != entries.shape[1]:
-            raise ValueError(
-                f"the action mask has {entries.shape[1]} entries for {column} action values"
-            )
-        return masks
+        return self._masks.legal(records)
+
+    def everything_legal(self) -> dict[str, Array]:
+        """For each of the `mask_fields`, the value in one record that allows every action."""
+        return self._masks.everything_legal()
 
     def observations(self, records: Array) -> Any:
         return self.observation.unflatten([records[name] for name in self.observation_fields])
+
+
+def _identity(layout: Layout) -> Hashable:
+    leaves = [
+        (str(spec), spec.name, _as_bytes(spec.minimum), _as_bytes(spec.maximum))
+        for spec in layout.specs
+    ]
+    return optree.tree_structure(layout.spec), *leaves
+
+
+def _as_bytes(limit: Any) -> Hashable:
+    return None if limit is None else (np.shape(limit), np.asarray(limit).tobytes())
+
+
+def newest(specs: dict[Hashable, AgentSpec], known: int) -> dict[Hashable, AgentSpec]:
+    """The entries after the first `known`, at no cost for those."""
+    latest_first = list(itertools.islice(reversed(specs.items()), len(specs) - known))
+    return dict(reversed(latest_first))
 
 
 def bounds(spec: Spec) -> tuple[Array, Array]:
@@ -135,10 +157,19 @@ class Copies(Protocol):
 
     size: int
     traits: Traits
-    specs: dict[Hashable, AgentSpec]  # Filled by the first reset, and whenever an agent is new.
+    specs: dict[Hashable, AgentSpec]  # Only grows. Agents with equal spaces share one spec.
 
     def reset(self, seeds: Sequence[int] | None) -> Tick: ...
 
     def step(self, actions: Actions, active: Array | None) -> Tick: ...
 
     def close(self) -> None: ...
+
+    def local_envs(self) -> list[Any]:
+        """The environment objects that are in this process."""
+
+    def statistics(self) -> list[Any]:
+        """For each environment object, what its normalising wrappers have learnt."""
+
+    def freeze_statistics(self, statistics: list[Any]) -> None:
+        """Takes over the `statistics` of other copies, and stops updating them."""

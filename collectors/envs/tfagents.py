@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajectory_tools.collectors.ancestry import class_names
-from trajectory_tools.collectors.envs.local import Adapter, Batched, Single
+from trajectory_tools.collectors.envs.adapters import Batched, Single
+from trajectory_tools.collectors.envs.local import Adapter
+from trajectory_tools.collectors.envs.masks import MASK
+from trajectory_tools.collectors.envs.spaces import filler_action
 from trajectory_tools.collectors.envs.steps import Actions, Traits
+from trajectory_tools.collectors.envs.twins import layers
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import FIRST, LAST, LONE_AGENT, MID
-from trajectory_tools.schema.specs import Layout
 
 
 def adapt(env: Any, agents: Sequence[Hashable] | None) -> Adapter:
@@ -47,15 +50,15 @@ class _AgentSplitter:
         self.agents = self.names or [LONE_AGENT]
         self._is_tf = "TFEnvironment" in class_names(env)
 
-    def declare(self, adapter: Adapter, seed: int | None) -> None:
+    def declare(self, adapter: Adapter, seeds: list[int] | None) -> None:
         for agent in self.agents:
             if agent not in adapter.copies.specs:
                 if self.names:
-                    adapter.copies.declare(agent, self.observed[agent], self.acted[agent])
+                    adapter.copies.declare_specs(agent, self.observed[agent], self.acted[agent])
                 else:
-                    adapter.copies.declare(agent, self.observed, self.acted)
-        if seed is not None:
-            _seed(adapter.env, seed)
+                    adapter.copies.declare_specs(agent, self.observed, self.acted)
+        if seeds is not None:
+            _seed(adapter.env, seeds)
 
     def join(self, actions: list[Any]) -> Any:
         action = dict(zip(self.names, actions)) if self.names else actions[0]
@@ -93,25 +96,42 @@ class _AgentSplitter:
         return list(value.T)
 
 
-def _seed(env: Any, seed: int) -> None:
-    """Copy i gets `seed + i`, if it can be seeded at all."""
+def _seed(env: Any, seeds: list[int]) -> None:
+    """Gives each copy its seed, if it can be seeded at all."""
     classes = class_names(env)
-    if "BatchedPyEnvironment" in classes:
-        for i, member in enumerate(env.envs):
-            _seed(member, seed + i)
+    members = _members(env)
+    if members:
+        for member, seed in zip(members, seeds):
+            _seed(member, [seed])
     # A ParallelPyEnvironment's process dies if it is asked for a seed that it cannot take.
     elif hasattr(env, "seed") and "ParallelPyEnvironment" not in classes:
         with contextlib.suppress(NotImplementedError):
-            env.seed(seed)
+            env.seed(seeds[0])
 
 
-def _filler(layout: Layout, outer: tuple[int, ...]) -> Any:
-    """An action within bounds for an agent that has finished; the environment ignores it."""
-    leaves = []
-    for spec in layout.specs:
-        value = 0 if spec.minimum is None else np.clip(0, spec.minimum, spec.maximum)
-        leaves.append(np.full(outer + spec.shape, value, spec.dtype))
-    return layout.unflatten(leaves)
+def _members(env: Any) -> Sequence[Any]:
+    """The copies of a BatchedPyEnvironment, which may be wrapped. Empty for any other."""
+    for layer in layers(env):
+        if "BatchedPyEnvironment" in class_names(layer):
+            return list(layer.envs)
+    return []
+
+
+def _info_of(env: Any, agent: Hashable) -> Any:
+    """The info of the latest step: the agent's own, if the info is a dict by agent."""
+    try:
+        info = env.get_info()
+    except (NotImplementedError, AttributeError):
+        raise ValueError(
+            f"info= needs get_info(), which {type(env).__name__} does not provide. Add it, or use "
+            "labels=."
+        ) from None
+    if not isinstance(info, Mapping):
+        return info
+    if isinstance(info.get(agent), Mapping) and agent != LONE_AGENT:
+        info = info[agent]
+    # TF-Agents has masks in the observation only.
+    return {key: value for key, value in info.items() if key != MASK}
 
 
 class _Unbatched(Single):
@@ -119,8 +139,8 @@ class _Unbatched(Single):
         super().__init__(env)
         self._splitter, self.traits = splitter, Traits(several_agents=bool(splitter.names))
 
-    def reset(self, seed: int | None) -> None:
-        self._splitter.declare(self, seed)
+    def reset(self, seeds: list[int] | None) -> None:
+        self._splitter.declare(self, seeds)
         self._live: set[Hashable] = set()
         self.begin()
         self._take(self.env.reset())
@@ -129,7 +149,7 @@ class _Unbatched(Single):
         chosen = [
             map_leaves(np.asarray, self.copies.action(agent, actions, self.index))
             if agent in self._live
-            else _filler(self.copies.specs[agent].action, ())
+            else filler_action(self.copies.specs[agent].action, ())
             for agent in self._splitter.agents
         ]
         self._take(self.env.step(self._splitter.join(chosen)))
@@ -139,11 +159,13 @@ class _Unbatched(Single):
             step_type = int(step.step_type)
             if agent in self._live and step_type == FIRST:
                 raise ValueError(f"agent {agent!r}: the environment restarted without a LAST step")
+            # After a reset, get_info() may still give the info of the last step before it.
+            info = _info_of(self.env, agent) if self.copies.kept_info and self.steps else None
             if agent in self._live:
-                self.put(agent, step_type, step.reward, step.discount, step.observation, None)
+                self.put(agent, step_type, step.reward, step.discount, step.observation, info)
             elif step_type != LAST:
                 reward = step.reward if self.steps else 0.0
-                self.put(agent, FIRST, reward, 1, step.observation, None)
+                self.put(agent, FIRST, reward, 1, step.observation, info)
             if step_type == LAST:
                 self._live.discard(agent)
             else:
@@ -163,8 +185,13 @@ class _Batched(Batched):
         self._live = np.zeros((len(splitter.agents), self.size), bool)
         self._all = np.ones(self.size, bool)
 
-    def reset(self, seed: int | None) -> None:
-        self._splitter.declare(self, seed)
+    def reset(self, seeds: list[int] | None) -> None:
+        if self.copies.kept_info is not None and not _members(self.env):
+            raise ValueError(
+                f"info= cannot tell the copies of a {type(self.env).__name__} apart. Pass a "
+                "factory for one unbatched environment, with num_envs and workers."
+            )
+        self._splitter.declare(self, seeds)
         self._live[:] = False
         self._take(self.env.reset())
 
@@ -172,7 +199,7 @@ class _Batched(Batched):
         chosen = [
             self.copies.action(agent, actions, self.where)
             if agent in actions
-            else _filler(self.copies.specs[agent].action, (self.size,))
+            else filler_action(self.copies.specs[agent].action, (self.size,))
             for agent in self._splitter.agents
         ]
         self._take(self.env.step(self._splitter.join(chosen)))
@@ -185,7 +212,7 @@ class _Batched(Batched):
         was_live = self._live
         if (was_live & (step_types == MID)).all():  # By far the most common tick.
             for agent, step in zip(agents, steps):
-                self.put(agent, self._all, MID, step.reward, step.discount, step.observation)
+                self._put(agent, self._all, MID, step)
             self.commit(self._all, over=False)
             return
         resting: Any = ~was_live.any(axis=0)
@@ -199,14 +226,22 @@ class _Batched(Batched):
         self.begin(resting)
         for agent, step, acted, live in zip(agents, steps, was_live, self._live):
             if (ends := acted & ~live).any():
-                self.put(agent, ends, LAST, step.reward, step.discount, step.observation)
+                self._put(agent, ends, LAST, step)
             if live.any():
                 step_type = np.where(acted, MID, FIRST)
                 reward = np.where(resting, 0, step.reward)
                 discount = np.where(acted, step.discount, 1)
-                self.put(agent, live, step_type, reward, discount, step.observation)
+                self._put(agent, live, step_type, step._replace(reward=reward, discount=discount))
         going: Any = self._live.any(axis=0)
         if not going.all():
             self.commit(~going, over=True)
         if going.any():
             self.commit(going, over=False)
+
+    def _put(self, agent: Hashable, which: Any, step_type: Any, step: _AgentStep) -> None:
+        infos = []
+        if self.copies.kept_info is not None:
+            members = zip(_members(self.env), self.steps)
+            infos = [_info_of(member, agent) if steps else None for member, steps in members]
+        observation = self.copies.formats[agent].fitted(agent, step.observation)
+        self.put(agent, which, step_type, step.reward, step.discount, observation, infos)

@@ -21,7 +21,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick
+from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick, newest
+from trajectory_tools.schema.rows import JOINT, label
 from trajectory_tools.schema.specs import Array
 
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
@@ -93,7 +94,7 @@ class Workers:
         self._makers = makers
         self._workers = [_Worker(make) for make in makers]
         try:
-            sizes, traits = zip(*(worker.receive() for worker in self._workers))
+            sizes, traits, self._env_counts = zip(*(worker.receive() for worker in self._workers))
         except BaseException:
             self.close()
             raise
@@ -101,13 +102,17 @@ class Workers:
         self._spans = [slice(start, stop) for start, stop in zip(edges, edges[1:])]
         self.size, self.traits = edges[-1], traits[0]
         self.specs: dict[Hashable, AgentSpec] = {}
+        self._shared_specs: dict[Hashable, AgentSpec] = {}  # By identity.
 
-    def reset(self, seeds: Sequence[int] | None) -> Tick:
+    def _replace_broken(self) -> None:
         for i, worker in enumerate(self._workers):
             if worker.busy or not worker.stop.alive:  # Interrupted in mid-reply, dead or closed.
                 worker.stop()
                 self._workers[i] = _Worker(self._makers[i])
                 self._workers[i].receive()
+
+    def reset(self, seeds: Sequence[int] | None) -> Tick:
+        self._replace_broken()
         for worker, span in zip(self._workers, self._spans):
             worker.send(("reset", None if seeds is None else seeds[span]))
         return self._collect()
@@ -125,8 +130,19 @@ class Workers:
         new_specs, finals, actings = zip(*[worker.receive() for worker in self._workers])
         for specs in new_specs:
             for agent, spec in specs.items():
-                self.specs.setdefault(agent, spec)
+                self._learn(agent, spec)
         return Tick(final=self._joined(finals), acting=self._joined(actings))
+
+    def _learn(self, agent: Hashable, spec: AgentSpec) -> None:
+        spec = self._shared_specs.setdefault(spec.identity(), spec)
+        known = self.specs.setdefault(agent, spec)
+        difference = known.observation.difference(spec.observation)
+        if difference := difference or known.extras.difference(spec.extras):
+            who = "the global state: " if agent is JOINT else label(agent)
+            raise ValueError(
+                f"{who}two workers disagree on {difference}. Every copy must have the same spaces, "
+                "and the same mask, state and kept infos after its first reset."
+            )
 
     def _joined(self, tables: Sequence[dict[Hashable, bytes]]) -> dict[Hashable, Array]:
         """All workers' records by agent, with idle ones where a worker has none."""
@@ -144,6 +160,25 @@ class Workers:
         for worker in self._workers:
             worker.stop()
 
+    def local_envs(self) -> list[Any]:
+        return []
+
+    def statistics(self) -> list[Any]:
+        self._replace_broken()
+        for worker in self._workers:
+            worker.send(("statistics",))
+        return [one for worker in self._workers for one in worker.receive()]
+
+    def freeze_statistics(self, statistics: list[Any]) -> None:
+        self._replace_broken()
+        start = 0
+        for worker, count in zip(self._workers, self._env_counts):
+            share = [statistics[i % len(statistics)] for i in range(start, start + count)]
+            worker.send(("freeze_statistics", share))
+            start += count
+        for worker in self._workers:
+            worker.receive()
+
 
 def serve() -> None:
     """A worker's life: makes its copies, then answers each request with a tick."""
@@ -151,32 +186,39 @@ def serve() -> None:
     del sys.argv[1:]
     os.set_inheritable(pipe.fileno(), False)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    copies: Copies | None = None
-    told: set[Hashable] = set()
+    server: _Server | None = None
     try:
         while True:
             request, failure, reply = pipe.recv(), "", None
             try:
-                if copies is None:
+                if server is None:
                     copies = pickle.loads(request)()
-                    reply = copies.size, copies.traits
+                    server = _Server(copies)
+                    reply = copies.size, copies.traits, len(copies.local_envs())
                 else:
-                    reply = _answer(copies, told, *request)
+                    command, *arguments = request
+                    reply = getattr(server, command)(*arguments)
             except BaseException:
                 failure = traceback.format_exc()
             pipe.send_bytes(pickle.dumps((failure, reply), pickle.HIGHEST_PROTOCOL))
     except (EOFError, OSError):
-        if copies is not None:
-            copies.close()
+        if server is not None:
+            server.copies.close()
 
 
-def _answer(copies: Copies, told: set[Hashable], command: str, *arguments: Any) -> Any:
-    """The specs of the agents that the driver has not been `told` of, and a tick's two tables."""
-    if command == "reset":
-        told.clear()
-        tick = copies.reset(*arguments)
-    else:
-        raw_actions, active = arguments
+class _Server:
+    """The commands that a worker answers."""
+
+    def __init__(self, copies: Copies) -> None:
+        self.copies = copies
+        self._told = 0  # How many of the specs the driver has been sent.
+
+    def reset(self, seeds: Sequence[int] | None) -> Any:
+        self._told = 0
+        return self._reply(self.copies.reset(seeds))
+
+    def step(self, raw_actions: dict[Hashable, list[bytes]], active: Array | None) -> Any:
+        copies = self.copies
         actions = {
             agent: [
                 np.frombuffer(raw, spec.dtype).reshape(copies.size, *spec.shape)
@@ -185,10 +227,19 @@ def _answer(copies: Copies, told: set[Hashable], command: str, *arguments: Any) 
             for agent, leaves in raw_actions.items()
             if agent in copies.specs
         }
-        tick = copies.step(actions, active)
-    new_specs = {agent: spec for agent, spec in copies.specs.items() if agent not in told}
-    told.update(new_specs)
-    return new_specs, _as_bytes(tick.final), _as_bytes(tick.acting)
+        return self._reply(copies.step(actions, active))
+
+    def statistics(self) -> list[Any]:
+        return self.copies.statistics()
+
+    def freeze_statistics(self, statistics: list[Any]) -> None:
+        self.copies.freeze_statistics(statistics)
+
+    def _reply(self, tick: Tick) -> Any:
+        """The specs of the agents that are new to the driver, and a tick's two tables."""
+        new_specs = newest(self.copies.specs, self._told)
+        self._told += len(new_specs)
+        return new_specs, _as_bytes(tick.final), _as_bytes(tick.acting)
 
 
 def _as_bytes(table: dict[Hashable, Array]) -> dict[Hashable, bytes]:

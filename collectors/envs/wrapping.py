@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.collectors.envs.steps import HEADER, Actions, AgentSpec, Copies, Tick
+from trajectory_tools.collectors.envs.steps import HEADER, Actions, AgentSpec, Copies, Tick, newest
 from trajectory_tools.schema.rows import JOINT
 from trajectory_tools.schema.specs import Array
 
@@ -36,14 +36,27 @@ class WrappedCopies:
     def __init__(self, inner: Copies) -> None:
         self._inner, self.size, self.traits = inner, inner.size, inner.traits
         self.specs: dict[Hashable, AgentSpec] = {}
+        self._outer_specs: dict[AgentSpec, AgentSpec] = {}  # By inner spec.
 
     def _learn_specs(self, outer_of: Callable[[AgentSpec], AgentSpec]) -> None:
-        for agent, spec in self._inner.specs.items():
-            if agent not in self.specs:
-                self.specs[agent] = spec if agent is JOINT else outer_of(spec)
+        if len(self.specs) == len(self._inner.specs):
+            return
+        for agent, spec in newest(self._inner.specs, len(self.specs)).items():
+            if spec not in self._outer_specs:
+                self._outer_specs[spec] = spec if agent is JOINT else outer_of(spec)
+            self.specs[agent] = self._outer_specs[spec]
 
     def close(self) -> None:
         self._inner.close()
+
+    def local_envs(self) -> list[Any]:
+        return self._inner.local_envs()
+
+    def statistics(self) -> list[Any]:
+        return self._inner.statistics()
+
+    def freeze_statistics(self, statistics: list[Any]) -> None:
+        self._inner.freeze_statistics(statistics)
 
 
 class _MappedCopies(WrappedCopies):

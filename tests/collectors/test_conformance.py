@@ -2,17 +2,17 @@
 
 import collections
 import copy
+import functools
 
 import ale_py
 import gymnasium
 import numpy as np
 import optree
+import pettingzoo
 import pytest
 import vizdoom
 from mpe2 import simple_adversary_v3, simple_speaker_listener_v4, simple_spread_v4
 from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.butterfly import knights_archers_zombies_v11
-from pettingzoo.classic import leduc_holdem_v4, tictactoe_v3
 from vizdoom import gymnasium_wrapper  # noqa: F401  (registers the environments)
 
 import trajectory_tools as tt
@@ -23,14 +23,22 @@ from trajectory_tools import collectors, datasets
 pytestmark = pytest.mark.slow
 
 gymnasium.register_envs(ale_py)
+in_turns = functools.partial(pettingzoo.make, "aec")
+at_once = functools.partial(pettingzoo.make, "parallel")
 ENVIRONMENTS = {
     "spread": (simple_spread_v4.parallel_env, 2),
     "speaker and listener": (simple_speaker_listener_v4.parallel_env, 2),
     "continuous adversary": (lambda: simple_adversary_v3.parallel_env(continuous_actions=True), 2),
     "spread in turns": (simple_spread_v4.env, 2),
-    "tic-tac-toe": (tictactoe_v3.env, 10),
-    "poker": (leduc_holdem_v4.env, 30),
-    "zombies": (lambda: knights_archers_zombies_v11.parallel_env(spawn_delay=2, max_cycles=200), 2),
+    "tic-tac-toe": (lambda: in_turns("classic/tictactoe-v3"), 10),
+    "poker": (lambda: in_turns("classic/leduc_holdem-v4"), 30),
+    "zombies": (
+        lambda: at_once("butterfly/knights_archers_zombies-v11", spawn_delay=2, max_cycles=200),
+        2,
+    ),
+    "multiwalker": (lambda: at_once("sisl/multiwalker-v9"), 2),
+    "foraging": (lambda: gymnasium.make("lbforaging:Foraging-5x5-2p-1f-v3"), 6),
+    "minigrid": (lambda: gymnasium.make("minigrid:MiniGrid-Fetch-5x5-N2-v0"), 4),
     "joining": (toys.Shifts, 2),
     "cart pole": (lambda: gymnasium.make("CartPole-v1"), 4),
     "pendulum": (lambda: gymnasium.make("Pendulum-v1"), 2),
@@ -38,6 +46,12 @@ ENVIRONMENTS = {
     "doom": (lambda: gymnasium.make("VizdoomBasic-v1", frame_skip=20), 2),
 }
 SLOW = {"spread", "zombies", "pong", "doom"}
+
+
+def as_stored(leaf):
+    if isinstance(leaf, str):
+        return np.frombuffer(leaf.encode().ljust(128, b"\0"), np.uint8)
+    return leaf
 
 
 def plain_loop(env, seed, episodes, actions):
@@ -62,6 +76,16 @@ def plain_loop(env, seed, episodes, actions):
                 observations, rewards, terminations, _, _ = env.step(chosen)
                 for agent in {*chosen, *env.agents}:
                     see(agent, observations[agent], rewards[agent], terminations[agent])
+        elif hasattr(env.unwrapped, "n_agents"):
+            agents = [f"agent_{i}" for i in range(env.unwrapped.n_agents)]
+            for agent, observation in zip(agents, start[0]):
+                see(agent, observation)
+            terminated = truncated = False
+            while not (terminated or truncated):
+                chosen = tuple(next(actions[agent]) for agent in agents)
+                observations, rewards, terminated, truncated, _ = env.step(chosen)
+                for agent, observation, reward in zip(agents, observations, rewards):
+                    see(agent, observation, reward, terminated)
         else:
             see("agent", start[0])
             terminated = truncated = False
@@ -84,7 +108,7 @@ def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
     stored = {a: next(datasets.rows(b, 5000).as_numpy_iterator()) for a, b in buffers.items()}
     actions = {agent: iter(rows.action[rows.step_type != LAST]) for agent, rows in stored.items()}
     env = make()
-    played = list(plain_loop(env, 3, count, actions))
+    played = list(plain_loop(env, toys.seeds_of(driver, 3)[0], count, actions))
     env.close()
     assert len(played) == result.episodes == count
     assert set(stored) == {agent for episode in played for agent in episode}
@@ -101,7 +125,9 @@ def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
             returns.append(sum(step[1] for step in steps))
         found = np.stack([rows.step_type, rows.next_step_type, rows.reward, rows.discount], 1)
         np.testing.assert_allclose(found, expected, rtol=1e-6)
-        seen = optree.tree_map(lambda *leaves: np.stack(leaves), *observations)
+        seen = optree.tree_map(
+            lambda *leaves: np.stack(list(map(as_stored, leaves))), *observations
+        )
         for ours, theirs in zip(*map(optree.tree_leaves, (rows.observation, seen))):
             np.testing.assert_array_equal(ours, theirs.astype(ours.dtype))
         np.testing.assert_allclose(result.returns[agent], returns)
@@ -113,7 +139,7 @@ def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
 def test_the_losers_last_move_gets_the_loss():
     moves = {"player_1": iter([0, 1, 2]), "player_2": iter([3, 4])}
     policies = {agent: lambda _, script=script: [next(script)] for agent, script in moves.items()}
-    (episode,) = collectors.MultiAgentDriver(tictactoe_v3.env, policies).episodes(1)
+    (episode,) = collectors.MultiAgentDriver("classic/tictactoe-v3", policies).episodes(1)
     assert episode.rows["player_2"].reward.tolist() == [0, -1, 0]
     assert episode.rows["player_2"].observation["observation"][-1].sum(axis=(0, 1)).tolist() == [
         2,

@@ -5,6 +5,7 @@ import numpy as np
 import optree
 
 from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding, whole_number
+from trajectory_tools.schema.nests import walk
 from trajectory_tools.schema.rows import ACTS, ENDS, LAST, TERMINAL
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Trajectory, Transition
@@ -33,6 +34,9 @@ class Transitions(ForwardView[Transition]):
     The agent applies one more gamma, and its gamma must equal this one. With `history`, both
     observations are their last frames `[B, history, ...]`, padded as `Windows` pads them;
     `join_channels` moves that axis into the last.
+
+    Where rows hold the environment's infos, from `make_env(info=...)`, `action_step.info` also has
+    those of the later observation, as "next_info" and "has_next_info".
     """
 
     n_step: int = 1
@@ -81,6 +85,11 @@ class Transitions(ForwardView[Transition]):
         next_first = 1 if (behind, self.n_step) == (0, 1) else self.n_step + 1
         padding = BLANK if self.pad == "zeros" and behind else REPEAT
         steps_taken = Span(0, self.n_step) if self.n_step > 1 else _ANCHOR
+        outcome = Span(next_first + behind)
+        info = pick(rows.policy_info, _ANCHOR)
+        if _holds_infos(rows.policy_info):
+            info["next_info"] = pick(rows.policy_info["info"], outcome)
+            info["has_next_info"] = pick(rows.policy_info["has_info"], outcome)
         return Transition(
             TimeStep(
                 step_type=pick(rows.step_type, _ANCHOR),
@@ -88,9 +97,9 @@ class Transitions(ForwardView[Transition]):
                 discount=pick(rows.discount, _ANCHOR, ZEROS),
                 observation=pick(rows.observation, Span(-behind, self.history), padding),
             ),
-            PolicyStep(pick(rows.action, _ANCHOR), (), pick(rows.policy_info, _ANCHOR)),
+            PolicyStep(pick(rows.action, _ANCHOR), (), info),
             TimeStep(
-                step_type=pick(rows.step_type, Span(next_first + behind)),
+                step_type=pick(rows.step_type, outcome),
                 reward=pick(rows.reward, steps_taken),
                 discount=pick(rows.discount, steps_taken),
                 observation=pick(rows.observation, Span(next_first, self.history), padding),
@@ -128,6 +137,9 @@ class Transitions(ForwardView[Transition]):
             reached = index.at(grids.rows_of(grid[:, -1]))["flags"]
             is_past_end = (grid[:, anchor + self.n_step] < 0) & (reached & TERMINAL != 0)
             next_step.step_type[:] = np.where(is_past_end, LAST, step_types_of(reached))
+            if _holds_infos(action.info):
+                ends_on_action = reached & (ACTS | ENDS) == ACTS | ENDS
+                _clear_next_infos(action.info, ends_on_action & (grid[:, anchor + self.n_step] < 0))
         if self.n_step > 1:
             reward, discount = returns.fold(
                 next_step.reward, next_step.discount, grid, anchor, float(self.gamma or 0)
@@ -136,6 +148,15 @@ class Transitions(ForwardView[Transition]):
         if self.join_channels:
             step, next_step = _with_joined_channels(step), _with_joined_channels(next_step)
         return Transition(step, action, next_step)
+
+
+def _holds_infos(policy_info: Any) -> bool:
+    return isinstance(policy_info, dict) and "info" in policy_info and "has_info" in policy_info
+
+
+def _clear_next_infos(info: dict[str, Any], has_no_outcome: Array) -> None:
+    for _, leaf in walk((info["next_info"], info["has_next_info"])):
+        leaf[has_no_outcome] = 0
 
 
 def _with_joined_channels(step: TimeStep) -> TimeStep:
