@@ -68,7 +68,7 @@ def stacked_agents() -> None:
     for agents in (10, 160):
         buffers = tt.AgentBuffers()
         env = collectors.make_env(arena.FreeEnvironment(4, agents))
-        collectors.MultiAgentDriver(env, None, buffers).run(steps=4000)
+        collectors.MultiAgentDriver(env, None, buffers, seed=0).run(steps=4000)
         alone = tt.ReplayBuffer(capacity=sum(map(len, buffers.values())))
         for buffer in buffers.values():
             for episode in datasets.single_pass(buffer, tt.Episodes(), 1).unbatch():

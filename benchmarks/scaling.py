@@ -65,7 +65,7 @@ def speed_up(drivers: contextlib.ExitStack, rounds: int, seconds: float) -> None
     pair = []
     for actors in (1, 2):
         env = collectors.make_env("mpe2.simple_spread_v4", 2, env_kwargs={"N": PARTICLES})
-        driver = collectors.RayDriver(env, None, tt.AgentBuffers(), actors=actors)
+        driver = collectors.RayDriver(env, None, tt.AgentBuffers(), actors=actors, seed=0)
         pair.append(drivers.enter_context(driver))
         rates(driver, seconds)
     found: list[list[float]] = [[], []]
@@ -81,7 +81,7 @@ def speed_up(drivers: contextlib.ExitStack, rounds: int, seconds: float) -> None
 def intake(name: str, actors: int, rounds: int, seconds: float) -> None:
     shape, dtype, copies, capacity = ROWS[name]
     env, buffers = collectors.make_env(Free(shape, dtype, copies)), tt.AgentBuffers(capacity)
-    with collectors.RayDriver(env, None, buffers, actors=actors) as driver:
+    with collectors.RayDriver(env, None, buffers, actors=actors, seed=0) as driver:
         driver.run(steps=capacity, progress=False)  # Touches every page of the buffer.
         found = np.array([rates(driver, seconds) for _ in range(rounds)])
     size = buffers["agent"].store.known_ring().layout.row_bytes

@@ -101,7 +101,7 @@ def main():
         tt.AgentBuffers(CAPACITY, priorities=tt.Prioritized()),
     )
     driver = collectors.MultiAgentDriver(
-        collectors.make_env(Numbered, COPIES), None, plain, [weighted]
+        collectors.make_env(Numbered, COPIES), None, plain, [weighted], seed=0
     )
     driver.run(CAPACITY, progress=False)
     manager = tf.train.CheckpointManager(tf.train.Checkpoint(replay=weighted), folder.name, 2)

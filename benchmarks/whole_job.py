@@ -29,7 +29,7 @@ def ours():
     env, team = make_team()
     buffers = tt.AgentBuffers(CAPACITY)
     policies = {name: agent.collect_policy for name, agent in team.items()}
-    driver = collectors.MultiAgentDriver(env, policies, buffers)
+    driver = collectors.MultiAgentDriver(env, policies, buffers, seed=0)
     view = tt.Transitions(demo.N_STEP, demo.GAMMA)
     batches = iter(datasets.sample(buffers, view, demo.UPDATES_A_ROUND * demo.BATCH_SIZE))
     return (

@@ -148,7 +148,7 @@ def collecting_line(title, source, copies):
     model(np.zeros((1, *pick(observed).shape), np.float32))
     yield title
     for policy in (None, collectors.EpsilonGreedy(critic)):
-        driver = collectors.MultiAgentDriver(env, policy, buffers)
+        driver = collectors.MultiAgentDriver(env, policy, buffers, seed=0)
         yield 1e6 / per_second(functools.partial(driver.run, 50 * copies, progress=False), 50)
     yield 1e6 / per_second(driver.collect_step)
     for aligned in (False, len(buffers) > 1):

@@ -5,6 +5,19 @@ import numpy as np
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
+from trajectory_tools.collectors.seeding import Purpose, Seeding
+
+_SHORT_NAMES = {
+    number: seed + copy
+    for seed in range(20)
+    for copy, number in enumerate(Seeding(seed).numbers(Purpose.ENVIRONMENT, 64))
+}
+
+
+def short_name(seed):
+    """For the first seed of a driver's copy, the driver's seed plus the copy's number."""
+    return _SHORT_NAMES.get(seed, seed % 1000)
+
 
 def seeds_of(driver, seed):
     """The seeds that the driver's copies were first reset with."""
@@ -27,7 +40,10 @@ class Counter(gymnasium.Env):
         return self.seen if self.reuse else self.seen.copy()
 
     def reset(self, seed=None, options=None):
-        self.seen[:] = (self.seen[0], self.seen[1] + 1, 0) if seed is None else (seed, 0, 0)
+        if seed is None:
+            self.seen[1:] = self.seen[1] + 1, 0
+        else:
+            self.seen[:] = short_name(seed), 0, 0
         return self.observe(), {}
 
     def step(self, action):
@@ -63,7 +79,7 @@ class Shifts(ParallelEnv):
         return {agent: np.array([self.episode, self.time]) for agent in {*agents, *self.agents}}
 
     def reset(self, seed=None, options=None):
-        self.time, self.episode = 0, self.episode + 1 if seed is None else 100 * seed
+        self.time, self.episode = 0, self.episode + 1 if seed is None else 100 * short_name(seed)
         return self.look([]), {}
 
     def step(self, actions):

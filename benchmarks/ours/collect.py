@@ -12,7 +12,7 @@ TICKS_PER_RUN = 100
 
 def _driver(env: arena.FreeEnvironment, policies):
     buffers = tt.AgentBuffers(capacity=arena.LANE_CAPACITY * env.batch_size)
-    return collectors.MultiAgentDriver(collectors.make_env(env), policies, buffers), buffers
+    return collectors.MultiAgentDriver(collectors.make_env(env), policies, buffers, seed=0), buffers
 
 
 def with_policies(copies: int, method: str) -> Work:
@@ -35,7 +35,7 @@ def many_agents(agents: int) -> Work:
 def spread(copies: int, workers: int, state: bool) -> Work:
     env = collectors.make_env(particles.make, num_envs=copies, workers=workers, state=state)
     buffers = tt.AgentBuffers(capacity=2 * particles.EPISODE_STEPS * copies)
-    driver = collectors.MultiAgentDriver(env, None, buffers)
+    driver = collectors.MultiAgentDriver(env, None, buffers, seed=0)
     steps = particles.EPISODE_STEPS * max(copies, 4)
     run = functools.partial(driver.run, steps=steps, progress=False)
     driver.run(steps=particles.EPISODE_STEPS * copies, progress=False)

@@ -45,12 +45,12 @@ def cut_after_three_steps(cause, observers):
 
     env = make_env(lambda: counter(fail=lambda _: fail_in("environment")), COPIES)
     observers = [lambda _: fail_in("earlier observer"), *observers]
-    driver = MultiAgentDriver(env, policy, observers=observers)
+    driver = MultiAgentDriver(env, policy, observers=observers, seed=0)
     driver.run(steps=3 * COPIES)
     if cause == "request":
         env.request_reset()
     elif cause == "new driver":
-        driver = MultiAgentDriver(env, policy, observers=observers)
+        driver = MultiAgentDriver(env, policy, observers=observers, seed=0)
     elif cause != "iterator":
         failing.add(cause)
         with pytest.raises(ZeroDivisionError):
@@ -92,7 +92,7 @@ def test_length_metrics_are_cleared_inside_their_wrappers():
 def test_a_start_in_one_copy_leaves_the_count_of_another(library):
     metric = library.AverageEpisodeLengthMetric(batch_size=2)
     env = make_env(lambda: toys.Counter(lambda seed, _: 7 if seed else 2), 2)
-    MultiAgentDriver(env, observers=metric).run(steps=14)
+    MultiAgentDriver(env, observers=metric, seed=0).run(steps=14)
     assert float(metric.result()) == np.mean([2, 2, 2, 7])
 
 
@@ -118,7 +118,7 @@ def test_an_observer_that_failed_gets_no_rows_from_beyond_the_gap():
             raise failures.pop()
         seen.append((rows.step_type[0], rows.next_step_type[0], rows.observation[0, 2]))
 
-    driver = MultiAgentDriver(counter, observers=observer)
+    driver = MultiAgentDriver(counter, observers=observer, seed=0)
     with pytest.raises(ZeroDivisionError):
         driver.run(steps=4)
     driver.run(steps=1)
@@ -145,7 +145,7 @@ def test_drivers_that_take_turns_on_one_buffer_close_each_others_episodes():
 
 def test_the_copies_of_a_vector_environment_that_a_run_leaves_out_are_cut():
     buffer, length = uniform_buffer(), py_metrics.AverageEpisodeLengthMetric()
-    driver = MultiAgentDriver(SyncVectorEnv([counter] * COPIES), None, buffer, length)
+    driver = MultiAgentDriver(SyncVectorEnv([counter] * COPIES), None, buffer, length, seed=0)
     driver.run(steps=3 * COPIES)
     driver.run(episodes=1)
     driver.run(episodes=COPIES)

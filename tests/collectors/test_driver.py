@@ -34,7 +34,7 @@ from trajectory_tools.collectors import MultiAgentDriver, make_env, wrappers
 
 def test_buffers_exist_before_the_first_step_and_results_are_immutable():
     buffers = tt.AgentBuffers()
-    driver = MultiAgentDriver(make_env(simple_spread_v4, 4), None, buffers)
+    driver = MultiAgentDriver(make_env(simple_spread_v4, 4), None, buffers, seed=0)
     batches = iter(buffers["agent_2"].as_dataset(5, 2))
     assert driver.collect_step().steps == len(buffers["agent_2"]) == 4
     result = driver.run(steps=96)
@@ -77,7 +77,7 @@ def test_exactly_n_episodes_and_short_ones_are_not_favoured(count, vector):
 
     buffers = tt.AgentBuffers()
     env = make_env(SyncVectorEnv([make] * 4)) if vector else make_env(make, 4)
-    driver = MultiAgentDriver(env, None, buffers)
+    driver = MultiAgentDriver(env, None, buffers, seed=0)
     result = driver.run(episodes=count)
     assert sorted(result.lengths) == [1] * (count - 1) + [50]
     assert result.steps == 49 + count == len(buffers["agent"]) - count
@@ -86,7 +86,7 @@ def test_exactly_n_episodes_and_short_ones_are_not_favoured(count, vector):
 
 
 def test_the_iterator_gives_whole_episodes():
-    driver = MultiAgentDriver(make_env(toys.Shifts, 2))
+    driver = MultiAgentDriver(make_env(toys.Shifts, 2), seed=0)
     driver.run(steps=2)
     found = list(driver.episodes(3))
     assert len(found) == 3
@@ -125,7 +125,7 @@ def test_an_interrupted_run_leaves_sound_buffers_and_carries_on(where):
         return np.ones(len(observations), int)
 
     buffers, env = tt.AgentBuffers(), make_env(lambda: toys.Counter(fail=fail), 2)
-    driver = MultiAgentDriver(env, policy, buffers, [lambda _: interrupt("observer")])
+    driver = MultiAgentDriver(env, policy, buffers, [lambda _: interrupt("observer")], seed=0)
     with pytest.raises(KeyboardInterrupt):
         driver.run(steps=42)
     assert len(buffers["agent"]) > 8
@@ -154,23 +154,23 @@ def test_a_stop_flag_ends_the_run_and_loses_no_episode():
 
 
 def test_the_bar_shows_when_asked(capsys):
-    MultiAgentDriver("CartPole-v1").run(steps=30, progress=True)
+    MultiAgentDriver("CartPole-v1", seed=0).run(steps=30, progress=True)
     assert "30/30" in capsys.readouterr().err
 
 
 def test_stock_metrics_and_buffers_observe_each_agent():
     ours, env = tt.AgentBuffers(), make_env(lambda: toys.Shifts({"a": (0, 4), "b": (0, 2)}), 2)
-    MultiAgentDriver(env, None, ours)
+    MultiAgentDriver(env, None, ours, seed=0)
     theirs = {agent: TFUniformReplayBuffer(ours[agent].data_spec, 2) for agent in ours}
     metrics = {
         "a": [tf_metrics.AverageReturnMetric(batch_size=2), tf_metrics.NumberOfEpisodes()],
         "b": [py_metrics.AverageReturnMetric(batch_size=2), py_metrics.EnvironmentSteps()],
     }
-    MultiAgentDriver(env, None, theirs, [metrics, ours]).run(episodes=5)
+    MultiAgentDriver(env, None, theirs, [metrics, ours], seed=0).run(episodes=5)
     assert [float(m.result()) for listed in metrics.values() for m in listed] == [10, 5, 6, 10]
     assert theirs["b"].gather_all().observation[:, :, 1].numpy().tolist() == [[0, 1, 2] * 2] * 2
     with pytest.raises(ValueError, match="cannot share"):
-        MultiAgentDriver(env, observers=metrics["a"])
+        MultiAgentDriver(env, observers=metrics["a"], seed=0)
 
 
 def test_all_autoreset_modes_store_the_same_episodes():
@@ -214,17 +214,17 @@ def test_nested_spaces_keep_their_dtypes():
 def test_bad_environments_and_policies_are_named():
     text = toys.Spaces(spaces.Dict(say=spaces.Text(5)), spaces.Discrete(2))
     with pytest.raises(ValueError, match="observation/say is a Text space"):
-        MultiAgentDriver(text)
+        MultiAgentDriver(text, seed=0)
     liar = toys.Counter()
     liar.observation_space = spaces.Box(0, 1, (4,))
     with pytest.raises(ValueError, match=r"agent 'agent': the observation.*\(4,\), found \(3,\)"):
-        MultiAgentDriver(liar)
+        MultiAgentDriver(liar, seed=0)
     with pytest.raises(ValueError, match="agent 'b' has no policy"):
-        MultiAgentDriver(toys.Shifts, {"a": None})
+        MultiAgentDriver(toys.Shifts, {"a": None}, seed=0)
     with pytest.raises(ValueError, match=r"agent 'agent'.*one result for each"):
-        MultiAgentDriver(make_env(toys.Counter, 2), lambda _: 0).collect_step()
+        MultiAgentDriver(make_env(toys.Counter, 2), lambda _: 0, seed=0).collect_step()
     with pytest.raises(ValueError, match="agent 'agent': expected an action from 0 to 2, found 5"):
-        MultiAgentDriver(toys.Counter, lambda _: [5]).collect_step()
+        MultiAgentDriver(toys.Counter, lambda _: [5], seed=0).collect_step()
     with pytest.raises(KeyError, match=r"the agents are \['agent'\]"):
         collect(toys.Counter, steps=1)[0]["agent_0"]
     with pytest.raises(ValueError, match="not an instance"):
@@ -363,7 +363,9 @@ def test_workers_give_the_same_rows_without_tensorflow(make):
 )
 def test_a_failing_worker_is_an_error_and_the_next_run_recovers(fail, message):
     buffers = tt.AgentBuffers()
-    with MultiAgentDriver(make_env(lambda: toys.Counter(fail=fail), 2, 2), None, buffers) as driver:
+    with MultiAgentDriver(
+        make_env(lambda: toys.Counter(fail=fail), 2, 2), None, buffers, seed=0
+    ) as driver:
         with pytest.raises(RuntimeError, match=message):
             driver.run(steps=100)
         assert driver.run(steps=4).steps == 4
@@ -394,7 +396,7 @@ collectors.make_env(lambda: Stuck(gymnasium.make("CartPole-v1")), 1, workers=1).
 @pytest.mark.slow
 def test_agents_may_share_our_buffer_but_never_a_stream():
     shared = tt.ReplayBuffer()
-    driver = MultiAgentDriver(simple_spread_v4, None, shared)
+    driver = MultiAgentDriver(simple_spread_v4, None, shared, seed=0)
     apart = collect(simple_spread_v4, steps=30)[0]
     for _ in range(30):
         driver.collect_step()
@@ -403,7 +405,7 @@ def test_agents_may_share_our_buffer_but_never_a_stream():
     assert every_item(shared, tt.Transitions()) == expected
     theirs = TFUniformReplayBuffer(shared.data_spec, 1)
     with pytest.raises(ValueError, match="cannot share"):
-        MultiAgentDriver(simple_spread_v4, None, dict.fromkeys(apart, theirs))
+        MultiAgentDriver(simple_spread_v4, None, dict.fromkeys(apart, theirs), seed=0)
 
 
 def test_the_members_of_a_batched_environment_are_seeded():
@@ -419,7 +421,9 @@ def test_the_members_of_a_batched_environment_are_seeded():
 
 def test_whole_numbers_may_be_written_as_floats():
     env = make_env(toys.Counter, 2.0, 0.0, wrappers=[wrappers.FrameSkip(2.0)])
-    driver = MultiAgentDriver(env, collectors.Actor(lambda frames: [0] * len(frames), history=2.0))
+    driver = MultiAgentDriver(
+        env, collectors.Actor(lambda frames: [0] * len(frames), history=2.0), seed=0
+    )
     assert driver.run(steps=1e1).steps == 10
     assert driver.run(episodes=3.0).episodes == len(list(driver.episodes(3.0))) == 3
 
@@ -430,8 +434,8 @@ def test_whole_numbers_may_be_written_as_floats():
         ("num_envs", lambda: make_env(toys.Counter, 0)),
         ("workers", lambda: make_env(toys.Counter, 2, 3)),
         ("frames", lambda: make_env(toys.Counter, wrappers=[wrappers.FrameSkip(1.5)])),
-        ("steps", lambda: MultiAgentDriver(toys.Counter).run(steps=True)),
-        ("episodes", lambda: next(MultiAgentDriver(toys.Counter).episodes(-1))),
+        ("steps", lambda: MultiAgentDriver(toys.Counter, seed=0).run(steps=True)),
+        ("episodes", lambda: next(MultiAgentDriver(toys.Counter, seed=0).episodes(-1))),
     ],
 )
 def test_other_numbers_are_refused_by_name(name, call):
@@ -440,7 +444,7 @@ def test_other_numbers_are_refused_by_name(name, call):
 
 
 def test_episodes_survive_pickling_and_compare_without_their_ids():
-    first, again = (next(MultiAgentDriver(toys.Counter).episodes(1)) for _ in range(2))
+    first, again = (next(MultiAgentDriver(toys.Counter, seed=0).episodes(1)) for _ in range(2))
     assert first.id != again.id
     assert first == again == pickle.loads(pickle.dumps(first))
     assert first != dataclasses.replace(first, length=first.length + 1)

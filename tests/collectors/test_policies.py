@@ -18,26 +18,12 @@ from tf_agents.policies import (
 
 import trajectory_tools as tt
 from tests import toys
-from tests.collecting import collect
+from tests.collecting import collect, constant, steps_of
 from tests.twin import assert_same, whole
 from trajectory_tools import collectors
 from trajectory_tools.collectors import Actor, Critic, MultiAgentDriver, make_env
 
 BOX = spaces.Box(-1, 1, (2,), np.float32)
-
-
-def steps_of(env, policy, steps=60, **options):
-    buffers = tt.AgentBuffers()
-    MultiAgentDriver(env, policy, buffers, **options).run(steps)
-    rows = whole(next(iter(buffers.values())), tt.Steps())[0]
-    assert len(rows.reward) == steps
-    return rows
-
-
-def constant(*values):
-    return lambda observation: np.tile(
-        np.float32(values), (len(tf.nest.flatten(observation)[0]), 1)
-    )
 
 
 def q_policy_for(env, agent=None, network=q_network.QNetwork, **options):
@@ -56,7 +42,9 @@ def test_one_compiled_call_serves_all_agents_and_sees_new_weights():
 
     inner = {agent: q_policy_for(env, agent) for agent in env.agents}
     buffers = tt.AgentBuffers()
-    driver = MultiAgentDriver(env, {a: Counting(policy) for a, policy in inner.items()}, buffers)
+    driver = MultiAgentDriver(
+        env, {a: Counting(policy) for a, policy in inner.items()}, buffers, seed=0
+    )
     for shift in range(3):
         for i, policy in enumerate(inner.values()):
             policy.variables()[-1].assign(1000 * np.eye(5, dtype="f4")[i + shift])
@@ -185,7 +173,9 @@ def test_a_tf_function_keeps_its_python_control_flow():
 @pytest.mark.slow
 def test_continuous_actors():
     env = make_env("Pendulum-v1", 10)
-    actions = steps_of(env, Actor(lambda x: (x[:, :1] * 0 + 0.5, x[:, :1] * 0 + 0.1)), 1000).action
+    actions = steps_of(
+        env, Actor(lambda x: (x[:, :1] * 0 + 0.5, 0.1), outputs=("mean", "std")), 1000
+    ).action
     assert (actions.mean(), actions.std()) == pytest.approx((0.5, 0.1), abs=0.02)
     assert (steps_of(env, Actor(constant(9))).action == 2).all()
     network = actor_distribution_network.ActorDistributionNetwork(
@@ -203,8 +193,12 @@ def test_continuous_actors():
     [
         ([1, 3, 2], {}, 1),
         ([[9, 0, 0], [0, 0, 1]], {}, 2),
-        ([[0, 9, 0], [0, 0, 3], [9, 0, 8]], {"value_range": (-1, 1)}, 1),
-        ([[0, 1, 0], [0.6, 0, 0.4], [0.3, 0, 0.7]], {"value_range": (-1, 1)}, 2),
+        ([[0, 9, 0], [0, 0, 3], [9, 0, 8]], {"value_range": (-1, 1), "outputs": "logits"}, 1),
+        (
+            [[0, 1, 0], [0.6, 0, 0.4], [0.3, 0, 0.7]],
+            {"value_range": (-1, 1), "outputs": "probabilities"},
+            2,
+        ),
         ([[4, 4], [-9, 9], [1, 2]], {"quantiles": True}, 0),
         ([[[9, 9], [0, 0], [0, 0]], [[0, 0], [1, 1], [0, 0]]], {"quantiles": True}, 1),
     ],
@@ -220,7 +214,7 @@ def test_critics_act_greedily(values, options, action):
     [
         None,
         Critic(constant(1, 2, 3, 4, 5)),
-        Actor(constant(1, 2, 3, 4, 50)),
+        Actor(constant(1, 2, 3, 4, 50), outputs="logits"),
         collectors.EpsilonGreedy(Critic(constant(1, 2, 3, 4, 5)), 0.5),
         collectors.Boltzmann(Critic(constant(1, 2, 3, 4, 5)), 10),
     ],

@@ -199,7 +199,7 @@ class TestTwoNodes:
             return [set(taken.tolist()) for taken in tape.take("action").values()]
 
         by_agent = dict(zip(env.agents, policies))
-        with collectors.RayDriver(env, by_agent, tape, address=address, actors=1) as driver:
+        with collectors.RayDriver(env, by_agent, tape, address=address, actors=1, seed=0) as driver:
             for action in (3, 1):
                 train(action)
                 driver.run(steps=80)
@@ -231,7 +231,9 @@ class TestTwoNodes:
         length, count = py_metrics.AverageEpisodeLengthMetric(), py_metrics.NumberOfEpisodes()
         observers = [fail_when_asked, seen.append, length, count]
         env = collectors.make_env(lambda: Counter(lambda *_: 5))
-        with collectors.RayDriver(env, None, None, observers, address=address, actors=1) as driver:
+        with collectors.RayDriver(
+            env, None, None, observers, address=address, actors=1, seed=0
+        ) as driver:
             driver.run(steps=2)
             os.kill(driver.actors[0].pid, signal.SIGKILL)
             driver.run(steps=8)
@@ -248,7 +250,7 @@ class TestTwoNodes:
     def test_an_actor_with_no_place_is_an_error(self, address):
         with pytest.raises(TimeoutError, match="did not start"):
             collectors.RayDriver(
-                Counter, address=address, actor_options={"num_cpus": 9}, start_timeout=0.2
+                Counter, address=address, actor_options={"num_cpus": 9}, start_timeout=0.2, seed=0
             )
         assert not ray.is_initialized()
 
@@ -269,7 +271,7 @@ def test_one_actor_on_a_ray_of_its_own(tmp_path):
 
     env = collectors.make_env(lambda: Counter(length, fail), num_envs=2)
     with pytest.raises(TypeError, match="policy_factory"):
-        collectors.RayDriver(env, factory(env))
+        collectors.RayDriver(env, factory(env), seed=0)
     buffers, earlier = tt.AgentBuffers(), set(psutil.Process().children(recursive=True))
     with collectors.RayDriver(
         env,
@@ -281,6 +283,7 @@ def test_one_actor_on_a_ray_of_its_own(tmp_path):
         samples_per_insert=4,
         warmup_steps=100,
         slack_steps=20,
+        seed=0,
     ) as driver:
         processes = set(psutil.Process().children(recursive=True)) - earlier
         assert_on_loopback(processes)
