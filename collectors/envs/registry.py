@@ -73,11 +73,18 @@ def _pettingzoo_factory(name: str) -> Callable[..., Any] | None:
 
     if not hasattr(pettingzoo, "make"):  # Older releases have no registry.
         return None
-    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError, VersionNotFound
 
+    wrong_version = None
     for kind in ("parallel", "aec"):
-        with contextlib.suppress(PettingZooRegistryError):
+        try:
             return functools.partial(pettingzoo.make, kind, _portable(pettingzoo.spec(kind, name)))
+        except VersionNotFound as error:
+            wrong_version = error
+        except PettingZooRegistryError:
+            continue
+    if wrong_version is not None:
+        raise wrong_version
     return None
 
 

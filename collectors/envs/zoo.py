@@ -148,10 +148,10 @@ class TurnBased(_PettingZoo):
     def step(self, actions: Actions) -> None:
         env = self.env
         env.step(self.copies.action(env.agent_selection, actions, self.index))
-        listed = env.agents
-        for agent, reward in getattr(env, "rewards", {}).items():
-            if agent not in listed and one_reward(agent, reward):  # It gets no turn to be told.
-                raise lost_reward(agent, reward)
+        rewards = getattr(env, "rewards", {})
+        for agent in rewards.keys() - env.agents:  # These get no turn in which to be told.
+            if one_reward(agent, rewards[agent]):
+                raise lost_reward(agent, rewards[agent])
         self._advance()
 
     def _advance(self) -> None:

@@ -36,7 +36,7 @@ ENVIRONMENTS = {
         lambda: at_once("butterfly/knights_archers_zombies-v11", spawn_delay=2, max_cycles=200),
         2,
     ),
-    "multiwalker": (lambda: at_once("sisl/multiwalker-v9"), 2),
+    "multiwalker": (lambda: at_once("sisl/multiwalker-v10"), 2),
     "foraging": (lambda: gymnasium.make("lbforaging:Foraging-5x5-2p-1f-v3"), 6),
     "minigrid": (lambda: gymnasium.make("minigrid:MiniGrid-Fetch-5x5-N2-v0"), 4),
     "joining": (toys.Shifts, 2),

@@ -171,6 +171,15 @@ def test_vector_episodes_are_whole_also_after_a_reset(make):
                 assert played.rows["agent"].observation.ravel().tolist() == [0, 1, 2, 3]
 
 
+def test_a_copy_that_had_ended_before_a_reset_loses_no_step():
+    short = functools.partial(Clock, flag=lambda time: time == 1)
+    with make_env(AsyncVectorEnv([short, Clock], shared_memory=False)) as env:
+        MultiAgentDriver(env).collect_step()
+        for played in MultiAgentDriver(env).episodes(4):
+            seen = played.rows["agent"].observation.ravel().tolist()
+            assert seen == [[0, 1], [0, 1, 2, 3]][played.env]
+
+
 def test_an_asynchronous_final_observation_is_refused_only_if_it_is_overwritten():
     with pytest.raises(ValueError, match="reuses the memory"):
         episode(AsyncVectorEnv([Clock], autoreset_mode="SameStep"))
@@ -384,3 +393,5 @@ def test_what_cannot_be_made_says_what_to_do():
         make_env(Control())
     with pytest.raises(gymnasium.error.Error, match="import that first"):
         make_env("Nowhere-v0")
+    with pytest.raises(Exception, match="Available version"):
+        make_env("classic/tictactoe-v1")
