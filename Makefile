@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TF-Agents' own pins break Jupyter, so no installer may resolve them.
 TF_AGENTS := --no-deps tf-agents==0.19.0
+# `make UV=path/to/uv` installs with uv in place of pip.
+UV :=
+install_into = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install) --quiet
 
 .PHONY: demo quick test lint bench soak reference
 
@@ -12,7 +15,7 @@ quick: .venv/dev-ready
 	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 test: .venv/dev-ready reference
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # mypy cannot follow package_dir, so it checks a built copy.
 lint: .venv/dev-ready
@@ -38,8 +41,8 @@ soak: .venv/dev-ready
 
 .venv/%-ready: setup.cfg
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[$*]'
-	$(BIN)/pip install --quiet $(TF_AGENTS)
+	$(call install_into,.venv) --editable '.[$*]'
+	$(call install_into,.venv) $(TF_AGENTS)
 	touch $@
 
 # Without Python 3.11, the test that needs this environment is skipped.
@@ -48,5 +51,5 @@ reference: $(if $(shell python3.11 --version 2>/dev/null),.venvs/reference/ready
 # TF-Agents with its own pins: the reference for file compatibility, and the home of Reverb.
 .venvs/reference/ready:
 	python3.11 -m venv .venvs/reference
-	.venvs/reference/bin/pip install --quiet tensorflow==2.15.1 'tf-agents[reverb]==0.19.0'
+	$(call install_into,.venvs/reference) tensorflow==2.15.1 'tf-agents[reverb]==0.19.0'
 	touch $@
