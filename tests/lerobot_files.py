@@ -2,6 +2,7 @@
 
 import io
 import json
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -45,6 +46,12 @@ def image_bytes(image, format="PNG"):
 
 
 def write_video(path, frames, codec="h264", fps=FPS):
+    """On a thread of its own: under root, SVT-AV1 leaves its caller at real-time priority."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode, path, frames, codec, fps).result()
+
+
+def _encode(path, frames, codec, fps):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
         name, options = CODECS[codec]
