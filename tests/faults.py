@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import io
 import os
 from unittest import mock
 
@@ -90,6 +91,14 @@ class _File:
 
 
 @contextlib.contextmanager
+def _in_one_piece(file):
+    """`json.dump` writes a token at a time, which Python's buffer joins before the disk sees it."""
+    with file, io.StringIO() as text:
+        yield text
+        file.write(text.getvalue())
+
+
+@contextlib.contextmanager
 def intercepted(folder, handle):
     """Each operation below `folder` becomes `handle(name, path, perform, *arguments)`."""
     is_inside = []
@@ -113,7 +122,10 @@ def intercepted(folder, handle):
         def opened(path, mode="r", *args, **options):
             is_watched = not is_inside and str(path).startswith(str(folder))
             file = run("open", path, real, path, mode, *args, **options)
-            return _File(file, path, run) if is_watched and mode[0] in "wa" else file
+            if not is_watched or mode[0] not in "wa":
+                return file
+            watched = _File(file, path, run)
+            return watched if "b" in mode else _in_one_piece(watched)
 
         return mock.patch.object(owner, name, opened)
 

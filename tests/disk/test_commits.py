@@ -209,7 +209,8 @@ def assert_finished(job, folder):
     assert files["train.py"] == MINE["train.py"]
     assert not [name for name in filesystem.names(folder) if "trajectory-tools" in name]
     if shards := [f"{folder}/{name}" for name in files if re.search(r"\.tfrecord$", name)]:
-        assert len(list(tf.data.TFRecordDataset(shards))) == len(job.new)  # As others see them.
+        records = [list(tf.compat.v1.io.tf_record_iterator(shard)) for shard in shards]
+        assert sum(map(len, records)) == len(job.new)  # As others see them.
         assert sum(name.endswith(".spec") for name in files) == len(shards)
 
 
@@ -268,12 +269,15 @@ SLOW = {
 def test_a_failure(job, fault):
     versions = set()
     for at in itertools.count():
-        folder, numbers = job.fresh(), itertools.count()
+        folder, counted = job.fresh(), []
 
-        def handle(name, path, perform, *_, at=at, numbers=numbers):
-            if name in job.passed_over or (name in LOOKS and fault is interrupt):
+        def handle(name, path, perform, *_, at=at, counted=counted):
+            # An outage that began at a look would leave the files of one that began just after it.
+            looks_fail = fault is error or (fault is outage and len(counted) > at)
+            if name in job.passed_over or (name in LOOKS and not looks_fail):
                 return perform()
-            return fault(next(numbers), at, perform)
+            counted.append(name)
+            return fault(len(counted) - 1, at, perform)
 
         try:
             with intercepted(folder, handle):
@@ -286,6 +290,6 @@ def test_a_failure(job, fault):
         if isinstance(job, Flush | Overwrite):  # The next writer clears what `close` could not.
             tt.TFRecordWriter(folder).close()
         assert_finished(job, folder)
-        if next(numbers) <= at:
+        if len(counted) <= at:
             break
     assert "old" in versions and at > 5
