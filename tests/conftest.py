@@ -1,13 +1,36 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 
 import trajectory_tools  # noqa: F401  (selects tf-keras before any test imports TF-Agents)
+from tests.forking import ForkServer
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("MPLBACKEND", "Agg")
 ROOT = Path(__file__).parent.parent
+# These start first, so that no worker is left with a long file once the others are done.
+LONGEST = [
+    "test_docs.py",
+    "test_commits.py",
+    "test_ray.py",
+    "test_resuming.py",
+    "test_conformance.py",
+    "test_distribute.py",
+    "test_import_order.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+def pytest_collection_finish():
+    """Spares each garbage collection the walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def required(path, what):
@@ -25,6 +48,14 @@ def real_data():
 @pytest.fixture(scope="session")
 def reference_python():
     return required(ROOT / ".venvs/reference/bin/python", "The environment that `make test` builds")
+
+
+@pytest.fixture(scope="session")
+def run_forked():
+    """`run_forked(folder, script, *arguments)` returns what a Python script prints."""
+    server = ForkServer()
+    yield server.run
+    server.close()
 
 
 @pytest.fixture(scope="session", autouse=True)

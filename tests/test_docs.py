@@ -17,6 +17,8 @@ BLOCK = re.compile(r"^```(python|bash|yaml)\n(.*?)^```", re.MULTILINE | re.DOTAL
 PAGES = [
     p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if BLOCK.search(p.read_text())
 ]
+# These get a new interpreter, since between them they have each order of imports.
+FRESH = ["README.md", "large-datasets.md", "migrating.md", "scaling-out.md"]
 
 
 def run(folder, *command):
@@ -29,7 +31,7 @@ def run(folder, *command):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path):
+def test_the_code_of_a_page_runs(page, tmp_path, run_forked):
     blocks = BLOCK.findall(page.read_text())
     for language, code in blocks:
         if language == "yaml":
@@ -37,7 +39,10 @@ def test_the_code_of_a_page_runs(page, tmp_path):
     for language, command in (("python", [sys.executable]), ("bash", ["bash", "-e"])):
         if script := "\n".join(code for own, code in blocks if own == language):
             (tmp_path / "page").write_text(script)
-            run(tmp_path, *command, "page")
+            if language == "python" and page.name not in FRESH:
+                run_forked(tmp_path, "page")
+            else:
+                run(tmp_path, *command, "page")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +74,7 @@ def test_the_demo_runs(tmp_path):
     ("script", "options"),
     [("hindsight", "--bits 12 --rounds 50"), ("chunked_imitation", "--episodes 200 --steps 500")],
 )
-def test_an_example_learns(script, options, tmp_path):
-    printed = run(tmp_path, sys.executable, ROOT / f"examples/{script}.py", *options.split())
+def test_an_example_learns(script, options, tmp_path, run_forked):
+    printed = run_forked(tmp_path, ROOT / f"examples/{script}.py", *options.split())
     without, learnt = map(int, re.findall(r"(\d+)% of goals", printed))
     assert without < 20 and learnt > 70
