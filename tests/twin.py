@@ -4,6 +4,7 @@ import numpy as np
 import optree
 
 import trajectory_tools as tt
+from tests import passes
 from trajectory_tools import datasets
 
 FIRST, MID, LAST = 0, 1, 2
@@ -231,15 +232,15 @@ def unbatch(items, info):
 
 
 def every_item(source, view, batch_size=7, **options):
-    dataset = datasets.single_pass(source, view, batch_size, **options)
-    items = [item for batch in dataset for item in unbatch(*batch)]
+    batches = passes.batches(source, view, batch_size, **options)
+    items = [item for batch in batches for item in unbatch(*batch)]
     assert items
     return items
 
 
 def whole(source, view, **options):
     """All items as one NumPy batch. There is at least one."""
-    (batch,) = datasets.single_pass(source, view, 100_000, **options).as_numpy_iterator()
+    (batch,) = passes.batches(source, view, 100_000, **options)
     return batch
 
 

@@ -103,6 +103,7 @@ def test_flat_files_agree_with_the_twin(tmp_path):
     assert lines_of(path) == lines_of(twin.example())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}])
 @pytest.mark.parametrize("has_next", [False, True])
 def test_many_short_episodes_with_large_fields(tmp_path, storage, has_next):
@@ -120,7 +121,7 @@ def test_many_short_episodes_with_large_fields(tmp_path, storage, has_next):
     assert len(set(tt.episode_table(files)["id"])) == len(lines_of(expected))
     assert len(files.series["agent"].containers) == 1
     view = tt.Transitions(2, gamma=0.5, fields=["at"])
-    shuffled = every_item(files, view, shuffle=True, memory_budget=200_000)
+    shuffled = every_item(files, view, tf_data=True, shuffle=True, memory_budget=200_000)
     assert sorted(shuffled) == sorted(every_item(expected, view))
 
 
@@ -178,6 +179,7 @@ def test_demos_are_in_natural_order_and_masks_are_splits(tmp_path):
         tt.load(path, split="gone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", [{}, {"compression": "gzip"}, {"chunks": True}])
 def test_frames_are_drawn_from_files_that_do_not_fit_in_memory(tmp_path, storage):
     for name, first in (("a.h5", 0), ("b.h5", 60)):
@@ -300,6 +302,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_demo_is_named_or_left_out(tmp_path, damage):
     (tmp_path / "whole").mkdir()

@@ -77,7 +77,9 @@ def test_a_time_limit_does_not_leak_into_the_next_episode():
 
 @pytest.mark.parametrize("priorities", [False, True])
 @pytest.mark.parametrize("disk", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, 3, 4, 5))]
+)
 def test_samples_are_the_twins_items_while_the_ring_turns(seed, disk, priorities, tmp_path):
     random = np.random.default_rng(seed)
     buffer, slow, advance = twin.filled(
@@ -113,7 +115,9 @@ def test_buffers_and_files_give_the_twins_items_once(view, compression, tmp_path
     assert every_item(buffer, view) == expected
     assert every_item(tmp_path, view) == expected
     assert every_item(tmp_path, view, memory_budget=30_000, batch_size=2) == expected
-    shuffled = every_item(tmp_path, view, memory_budget=30_000, batch_size=2, shuffle=True, seed=0)
+    shuffled = every_item(
+        tmp_path, view, 2, tf_data=True, memory_budget=30_000, shuffle=True, seed=0
+    )
     assert shuffled != expected
     assert sorted(shuffled) == sorted(expected)
 
