@@ -145,6 +145,7 @@ def test_large_batches_gathered_in_the_background_are_repeatable_and_never_stale
     assert run() == run()
 
 
+@pytest.mark.slow
 def test_seeds_repeat_and_epochs_differ():
     buffer, _, _ = twin.filled(0, 100, 2, 50)
 
@@ -182,6 +183,7 @@ def test_a_disk_buffer_removes_its_file(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("priorities", [None, tt.Prioritized()])
 def test_no_item_is_torn_while_another_thread_writes(priorities):
     buffer, stop = tt.ReplayBuffer(capacity=64, priorities=priorities), threading.Event()

@@ -38,6 +38,7 @@ def test_arguments_and_attributes_are_those_of_the_stock_buffer():
         ours.as_dataset(8, 2, None, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 4])
 def test_get_next_gives_a_tuple_of_steps_unless_time_stacked(batch_size):
     rows, info = example(seed=1).get_next(batch_size, 2)
@@ -53,6 +54,7 @@ def reward_to_go(rows):
     return rows._replace(policy_info={"to_go": tf.cumsum(rows.reward, reverse=True)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("batch_size", "num_steps"), [(7, 4), (None, None)])
 def test_sequences_are_preprocessed_before_they_are_cut_into_windows(batch_size, num_steps):
     buffer, slow, _ = twin.filled(0, 70, 3, 40)

@@ -101,6 +101,7 @@ def test_joint_samples_mix():
         assert info[agent].probabilities == pytest.approx(np.where(is_live, 1 / 16, 1 / 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [[1, 1, 2], [1, 2.2, 0.05]], ids=str)
 def test_exact_shares_hold_in_every_batch_and_over_time(weights):
     sources = [numbered(1, first=number) for number in range(3)]
@@ -123,6 +124,7 @@ def test_an_exact_mixture_with_a_stream_resumes(tmp_path):
     assert_same(first_batch(mixture, size=8, memory_budget=4000, start=33)[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, "gzip"])
 def test_probabilities_over_files_count_items(compression, tmp_path):
     tt.export(numbered(30), tmp_path, compression=compression)

@@ -49,6 +49,7 @@ def test_windows_keep_their_kind_of_padding_even_if_a_real_observation_is_zero(p
             assert_close(getattr(items, part), expected * (info.mask | (pad == "repeat")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pad", "start"), [("repeat", 0), ("repeat", 10), ("zeros", 10)])
 def test_histories_are_padded_as_windows_are(pad, start):
     buffer = filled(start)
@@ -168,6 +169,7 @@ def team():
     return buffers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "axis"),
     [

@@ -19,6 +19,7 @@ def is_long(table):
     return table["length"] >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["buffer", "loaded", "indexed", "streamed"])
 def test_a_selection_has_the_twins_items_of_its_episodes(way, tmp_path):
     source, slow, _ = twin.filled(0, capacity=150, lanes=2, ticks=100)

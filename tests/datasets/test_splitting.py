@@ -13,6 +13,7 @@ def episodes_in(source, **options):
     return [int(x) // 100 for items, _ in dataset for x in items.observation[:, -1]]
 
 
+@pytest.mark.slow
 def test_a_split_parts_whole_episodes_the_same_way_everywhere(tmp_path):
     buffer, _, _ = twin.filled(0, 1000, 2, 300)
     tt.export(buffer, tmp_path, shard_bytes=5000)

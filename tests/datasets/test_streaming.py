@@ -23,6 +23,7 @@ def lengths_streamed(longest, batch_size, folder):
     assert [length for _, info in batches for length in info.mask.numpy().sum(axis=1)] == lengths
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("longest", [29, 65, 85, 90])
 def test_every_episode_that_fits_in_the_pool_is_given(longest, tmp_path):
     lengths_streamed(longest, 1, tmp_path)

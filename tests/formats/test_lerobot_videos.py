@@ -59,6 +59,7 @@ def calls(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("codec", ["h264", "open", "long", "hevc", "av1"])
 @pytest.mark.parametrize("version", [2, 3])
 def test_any_rows_in_any_order_on_any_thread(tmp_path, version, codec):

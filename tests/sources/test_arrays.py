@@ -18,6 +18,7 @@ def transitions(source):
     return list(zip(*(column.tolist() for column in columns)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convert", [np.asarray, np.ndarray.tolist, tf.constant])
 @pytest.mark.parametrize("flags", [TERMINALS, np.float32(TERMINALS)[:, None]])
 def test_the_stream_of_the_manual(convert, flags):

@@ -99,6 +99,7 @@ def test_illegal_step_types_are_refused(field, value, tmp_path):
     assert "not FIRST, MID or LAST" in str(tt.check(path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "discount_of",
     [

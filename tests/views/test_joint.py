@@ -54,6 +54,7 @@ def test_episodes_and_rollouts_line_up_by_environment_step():
     assert (items["b"].observation == items["a"].observation * info["b"].mask[..., None]).all()
 
 
+@pytest.mark.slow
 def test_joint_samples_survive_export(tmp_path):
     buffers, _ = collected(capacity=50)
     tt.export(buffers, tmp_path)
@@ -109,6 +110,7 @@ def test_agents_can_be_chosen(aligned):
         buffers.sample(tt.Windows(2), 3, agents=["d"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("evicts", [False, True])
 def test_joint_weights_are_largest_for_the_rarest_items(evicts):
     buffers, _ = collected(200, priorities=tt.Prioritized(alpha=1, beta=0.5))
@@ -161,6 +163,7 @@ def test_each_agent_has_its_own_goal_and_return():
             assert (info[agent].returns == returns * present).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("view", "axis"),
     [
@@ -217,6 +220,7 @@ def test_stacking_needs_alignment_and_equal_specs():
     assert buffers.sample(tt.Transitions(), 5, **team)[0].action_step.action.shape == (5, 2)
 
 
+@pytest.mark.slow
 def test_a_live_dataset_includes_agents_that_join_later():
     buffers = tt.AgentBuffers()
     driver = collectors.MultiAgentDriver(lambda: toys.Shifts(SHIFTS), None, buffers)
