@@ -10,7 +10,6 @@ import gymnasium
 import numpy as np
 import optree
 from pettingzoo import ParallelEnv
-from pettingzoo.classic import tictactoe_v3
 
 import trajectory_tools as tt
 from benchmarks.work import rate
@@ -225,7 +224,7 @@ def main():
             crowds = [(f"{n} agents", functools.partial(Crowd, n), 1) for n in (2, 20, 100)]
             others = [
                 ("256 CartPoles", "CartPole-v1", 256),
-                ("8 tic-tac-toes", tictactoe_v3.env, 8),
+                ("8 tic-tac-toes", "classic/tictactoe-v3", 8),
             ]
             table(
                 [

@@ -73,8 +73,7 @@ class MultiAgentDriver(Driver):
 
     @property
     def env_seeds(self) -> list[int]:
-        """The seed with which each copy was last reset."""
-        self._loop.resume()
+        """The seed with which the driver last reset each copy."""
         return list(self._loop.env_seeds)
 
     @property

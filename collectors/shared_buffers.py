@@ -8,9 +8,9 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.steps import MASK, AgentSpec
 from trajectory_tools.collectors.policies import infos, uniform
+from trajectory_tools.schema import recorded
 from trajectory_tools.schema.rows import Block
 from trajectory_tools.schema.specs import Array, Layout
-from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store
 
@@ -42,43 +42,25 @@ def add_block(store: Store, block: Block, if_random: AgentSpec | None) -> None:
 
 def _reconciled(store: Store, ring: Ring, block: Block, if_random: AgentSpec | None) -> Block:
     """Gives each side the recorded entries that only the other has. Other differences remain."""
-    stored, given = _info(ring.layout), _info(block.layout)
-    if (
-        stored is None
-        or given is None
-        or not set(stored.keys() ^ given.keys()) <= set(infos.RECORDED)
-    ):
+    wide = recorded.joined(ring.layout, block.layout)
+    if wide is None:
         return block
-    wide = Layout(ring.layout.spec._replace(policy_info=given | stored))
-    if wide.difference(Layout(block.layout.spec._replace(policy_info=stored | given))):
-        return block
+    stored, given = recorded.entries(ring.layout), recorded.entries(block.layout)
     if given.keys() - stored.keys():
-        random = _RANDOM_ROWS.get(ring.index)
-        needed = ring.layout.only("action", "observation" if _needs_masks(random) else "")
+        spec, stop = _RANDOM_ROWS.get(ring.index, (None, 0))
+        masks = ["observation"] if spec is not None and spec.mask_fields else []
+        needed = ring.layout.only("action", *masks)
 
         def added(ids: Array) -> dict[str, Array]:
             rows = ring.read(ids, needed)
-            found = _log_probs(rows, None if random is None else random.spec)
-            is_known = ids < (0 if random is None else random.stop)
-            return _stand_ins(rows, wide, stored, lambda: np.where(is_known, found, np.nan))
+            return _stand_ins(
+                rows, wide, stored, lambda: np.where(ids < stop, _log_probs(rows, spec), np.nan)
+            )
 
         store.widen(wide, added)
     leaves = dict(zip(block.layout.names, block.leaves))
     leaves |= _stand_ins(block, wide, given, lambda: _log_probs(block, if_random))
     return block._replace(layout=wide, leaves=[leaves[name] for name in wide.names])
-
-
-def _needs_masks(random: _RandomRows | None) -> bool:
-    return random is not None and bool(random.spec.mask_fields)
-
-
-def _info(layout: Layout) -> dict[str, object] | None:
-    """None unless the rows are trajectories whose `policy_info` is a dict, or is empty."""
-    if not isinstance(layout.spec, Trajectory):
-        return None
-    if not layout.under("policy_info"):
-        return {}
-    return layout.spec.policy_info if isinstance(layout.spec.policy_info, dict) else None
 
 
 def _stand_ins(

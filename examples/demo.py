@@ -117,8 +117,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--out", type=Path, default=Path("build/demo"))
     options = parser.parse_args()
-    seed = 10_000 * options.seed  # Copy i gets seed + i, so runs keep well apart.
-    rounds, folder = options.rounds, options.out / "experience"
+    seed, rounds, folder = options.seed, options.rounds, options.out / "experience"
     tf.keras.utils.set_random_seed(seed)
     keras.utils.set_random_seed(seed)
 

@@ -58,7 +58,8 @@ def test_each_room_imports_only_those_before_it():
 def test_tests_mirror_the_rooms_and_import_no_other_test():
     files = list(ROOT.glob("tests/**/test_*.py"))
     assert {file.parent.name for file in files} == {"tests", *ROOMS}
-    assert [name for file in files for name in imports_of(file) if ".test_" in name] == []
+    ours = [name for file in files for name in imports_of(file) if name.startswith("tests.")]
+    assert [name for name in ours if ".test_" in name] == []
 
 
 def public_calls():

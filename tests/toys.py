@@ -19,11 +19,6 @@ def short_name(seed):
     return _SHORT_NAMES.get(seed, seed % 1000)
 
 
-def seeds_of(driver, seed):
-    """The seeds that the driver's copies were first reset with."""
-    return list(getattr(driver, "env_seeds", None) or range(seed, seed + driver.env.num_envs))
-
-
 class Counter(gymnasium.Env):
     """Observes (seed, episode, step) in one array that it keeps changing."""
 

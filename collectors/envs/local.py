@@ -12,7 +12,6 @@ from trajectory_tools.collectors.envs.agent_format import AgentFormat
 from trajectory_tools.collectors.envs.infos import KeptInfo
 from trajectory_tools.collectors.envs.state import GlobalState
 from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Tick, Traits
-from trajectory_tools.collectors.envs.values import checked as checked  # Policies use it too.
 from trajectory_tools.collectors.labels import Labels
 from trajectory_tools.schema.rows import JOINT, label
 from trajectory_tools.schema.specs import Array

@@ -15,7 +15,7 @@ from trajectory_tools.collectors.policies.distributions import (
     Given,
 )
 from trajectory_tools.collectors.policies.models import LOG_PROB, VALUE, ModelPolicy, Reading
-from trajectory_tools.collectors.policies.origins import Origin
+from trajectory_tools.collectors.policies.origins import Origin, origin_of
 from trajectory_tools.collectors.policies.outputs import Sorted, width
 from trajectory_tools.schema.specs import Array, Spec
 
@@ -101,7 +101,7 @@ class Actor(ModelPolicy):
         return named
 
     def _are_mean_and_std(self, first: Any, second: Any) -> bool:
-        origins = self.origin(first), self.origin(second)
+        origins = origin_of(first, self.model), origin_of(second, self.model)
         is_pair = width(first) is not None and width(first) == width(second)
         return is_pair and origins[0] != Origin.POSITIVE and origins[1] == Origin.POSITIVE
 
@@ -117,7 +117,7 @@ class Actor(ModelPolicy):
         has_scores = is_binary or width(output) == sum(counts)
         if not has_scores or "float" not in output.dtype.name:
             return "actions" if meaning == _UNTOLD else meaning
-        origin = self.origin(output)
+        origin = origin_of(output, self.model)
         if origin == (Origin.SIGMOID if is_binary else Origin.SOFTMAX):
             if meaning == "logits":
                 raise ValueError(

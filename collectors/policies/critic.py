@@ -14,7 +14,7 @@ from trajectory_tools.collectors.policies.models import (
     ModelPolicy,
     Reading,
 )
-from trajectory_tools.collectors.policies.origins import Origin
+from trajectory_tools.collectors.policies.origins import Origin, origin_of
 from trajectory_tools.collectors.policies.outputs import Sorted
 from trajectory_tools.schema.specs import Array
 
@@ -62,7 +62,7 @@ class Critic(ModelPolicy):
         return {(self._kind_of_atoms(meaning, heads[-1], result.is_declared), 0): heads[-1]}
 
     def _kind_of_atoms(self, meaning: str, output: Any, is_declared: bool) -> str:
-        origin = self.origin(output)
+        origin = origin_of(output, self.model)
         if meaning != "q_values" and (is_declared or origin != Origin.SOFTMAX):
             return meaning
         if origin == Origin.SOFTMAX and meaning != "logits":

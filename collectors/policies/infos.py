@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from trajectory_tools.schema.recorded import POOL_INDEX
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
-POOL_INDEX = "pool_index"
-RECORDED = ("log_prob", "raw_action", "state", "value", POOL_INDEX)
-"""The entries of `policy_info` that `stand_in` can supply."""
 NO_INFO = Layout(())
 POOL_INFO = Layout({POOL_INDEX: Spec((), np.dtype(np.int32))})
 

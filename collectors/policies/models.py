@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
-from trajectory_tools.collectors.policies import bound, calling, origins, outputs
+from trajectory_tools.collectors.policies import bound, calling, outputs
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
 from trajectory_tools.collectors.policies.calling import Model
 from trajectory_tools.collectors.policies.determinism import RandomSources
@@ -91,11 +91,6 @@ class ModelPolicy(Policy):
     @abc.abstractmethod
     def recorded(self, reading: Reading) -> list[str]:
         """Which of `log_prob` and `value` apply."""
-
-    def origin(self, output: Any) -> origins.Origin:
-        if tf.is_symbolic_tensor(output):
-            return origins.of_tensor(output)
-        return origins.of_last_layer(self.model)
 
 
 class BoundModelPolicy(BoundPolicy):

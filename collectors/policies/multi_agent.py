@@ -15,6 +15,7 @@ from trajectory_tools.collectors.policies.binding import PolicyLike
 from trajectory_tools.collectors.policies.bound import ActingContext
 from trajectory_tools.collectors.policies.pool import Draws, Pool
 from trajectory_tools.collectors.policies.seats import Batch, Seats, SharedCall
+from trajectory_tools.schema.recorded import POOL_INDEX
 from trajectory_tools.schema.rows import FIRST, label
 from trajectory_tools.schema.specs import Array, Layout
 
@@ -205,7 +206,7 @@ def _merged(
     """Adds the choices of one of a pool's policies to those of the others."""
     if player.draws is None:
         return leaves
-    for place in player.info.under(infos.POOL_INDEX):
+    for place in player.info.under(POOL_INDEX):
         leaves[len(player.spec.action.specs) + place] = player.draws.indices(records)
     if earlier is None:
         return leaves

@@ -35,20 +35,24 @@ _ARITHMETIC = {"BiasAdd", "Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "M
 _MOST_DEPTH = 12
 
 
-def of_tensor(tensor: Any, depth: int = 0) -> Origin:
+def origin_of(output: Any, model: Any) -> Origin:
     """Only a tensor that is being traced knows what made it."""
-    if not tf.is_symbolic_tensor(tensor) or depth > _MOST_DEPTH:
+    return _of_tensor(output, 0) if tf.is_symbolic_tensor(output) else _of_last_layer(model)
+
+
+def _of_tensor(tensor: Any, depth: int) -> Origin:
+    if depth > _MOST_DEPTH:
         return Origin.UNKNOWN
     kind, inputs = tensor.op.type, list(tensor.op.inputs)
     if kind in _REARRANGING:
-        return of_tensor(inputs[0], depth + 1)
+        return _of_tensor(inputs[0], depth + 1)
     if kind == "Split":
-        return of_tensor(inputs[1], depth + 1)
+        return _of_tensor(inputs[1], depth + 1)
     if kind in ("ConcatV2", "Pack"):
         joined = inputs[:-1] if kind == "ConcatV2" else inputs
-        return common([of_tensor(part, depth + 1) for part in joined])
+        return _common([_of_tensor(part, depth + 1) for part in joined])
     if kind in _ARITHMETIC or kind in ("Select", "SelectV2"):
-        operands = {of_tensor(operand, depth + 1) for operand in inputs[-2:]} - {Origin.CONSTANT}
+        operands = {_of_tensor(operand, depth + 1) for operand in inputs[-2:]} - {Origin.CONSTANT}
         if operands - {Origin.UNKNOWN} == {Origin.LINEAR}:  # With a bias, a mask or a temperature.
             return Origin.LINEAR
         if operands == {Origin.POSITIVE} and kind != "Sub":
@@ -56,7 +60,7 @@ def of_tensor(tensor: Any, depth: int = 0) -> Origin:
     return _BY_OPERATION.get(kind, Origin.UNKNOWN)
 
 
-def of_last_layer(model: Any) -> Origin:
+def _of_last_layer(model: Any) -> Origin:
     """For a Keras model of one output that is not traced, as on another backend."""
     if len(getattr(model, "outputs", None) or ()) != 1:
         return Origin.UNKNOWN
@@ -72,5 +76,5 @@ def of_last_layer(model: Any) -> Origin:
     return Origin.UNKNOWN
 
 
-def common(origins: list[Origin]) -> Origin:
+def _common(origins: list[Origin]) -> Origin:
     return origins[0] if len(set(origins)) == 1 else Origin.UNKNOWN

@@ -2,10 +2,9 @@
 
 import atexit
 import contextlib
-import math
 import os
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import cloudpickle
@@ -25,11 +24,9 @@ from trajectory_tools.collectors.remote import cluster
 from trajectory_tools.collectors.remote.actor import Report
 from trajectory_tools.collectors.remote.plan import Plan, WriterOptions, pickled, writer_arguments
 from trajectory_tools.collectors.remote.pool import (
-    POLL_SECONDS,
     ActorPool,
     ActorStatus,
     Member,
-    Received,
 )
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.collectors.remote.run import Run
@@ -266,41 +263,17 @@ class RayDriver(Driver):
         self.publish()
         if deterministic is None:
             deterministic = self.deterministic
-        return Run(self._pool, steps, episodes, deterministic)
+        return Run(self._pool, steps, episodes, deterministic, self._steps)
 
     def _collect(self, run: Run, stopped: Callable[[], bool], show: Callable[[], None]) -> None:
         try:
-            for member, report in self._reports(run, stopped):
+            for member, report in run.reports(self._limiter, stopped, lambda: self._closed):
+                self._steps += report.result.steps
                 self._deliver(member, report)
                 show()
         except BaseException:
             self._pool.abandon()
             raise
-
-    def _reports(self, run: Run, stopped: Callable[[], bool]) -> Iterator[Received]:
-        """Gives an actor its next order before its report is delivered, so that both overlap."""
-        pool, ending = self._pool, False
-        received: Received | None = None
-        while not self._closed:
-            ending = ending or run.complete or stopped()
-            if ending:
-                run.wind_down(self.steps)
-            else:
-                pool.fill()
-                taken = pool.reserved() + (received.report.result.steps if received else 0)
-                run.order(
-                    self.steps, self._limiter.room(taken) if self._limiter.running else math.inf
-                )
-            if received:
-                yield received
-            if ending and all(member.order is None for member in pool.members):
-                return
-            if len(pool.idle()) == pool.size:
-                received = None
-                self._limiter.rest(POLL_SECONDS)
-            elif received := pool.receive():
-                run.count(received.member, received.report.result)
-                self._steps += received.report.result.steps
 
     def _deliver(self, member: Member, report: Report) -> None:
         for agent, block in self._pool.blocks_of(member, report):

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterator
 
-from trajectory_tools.collectors.remote.pool import ActorPool, Member
+from trajectory_tools.collectors.remote.pool import POLL_SECONDS, ActorPool, Member, Received
+from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.collectors.results import Episode, Result
 
 _ORDER_STEPS = 1 << 16  # An actor reports sooner, after a short time or a few megabytes.
@@ -11,9 +13,14 @@ _ORDER_STEPS = 1 << 16  # An actor reports sooner, after a short time or a few m
 
 class Run:
     def __init__(
-        self, pool: ActorPool, steps: int | None, episodes: int | None, deterministic: bool
+        self,
+        pool: ActorPool,
+        steps: int | None,
+        episodes: int | None,
+        deterministic: bool,
+        steps_before: int,
     ) -> None:
-        self._pool, self._deterministic = pool, deterministic
+        self._pool, self._deterministic, self._steps_before = pool, deterministic, steps_before
         self._most = math.inf if steps is None else steps
         # Shares are fixed beforehand: giving more to whoever ends first would favour short ones.
         self._owed = [
@@ -27,7 +34,32 @@ class Run:
     def complete(self) -> bool:
         return self.steps >= self._most or all(owed == 0 for owed in self._owed)
 
-    def order(self, total: int, room: float) -> None:
+    def reports(
+        self, limiter: RateLimiter, stopped: Callable[[], bool], closed: Callable[[], bool]
+    ) -> Iterator[Received]:
+        """Gives an actor its next order before its report is delivered, so that both overlap."""
+        pool, ending = self._pool, False
+        received: Received | None = None
+        while not closed():
+            ending = ending or self.complete or stopped()
+            total = self._steps_before + self.steps
+            if ending:
+                self._wind_down(total)
+            else:
+                pool.fill()
+                taken = pool.reserved() + (received.report.result.steps if received else 0)
+                self._order(total, limiter.room(taken) if limiter.running else math.inf)
+            if received:
+                yield received
+            if ending and all(member.order is None for member in pool.members):
+                return
+            if len(pool.idle()) == pool.size:
+                received = None
+                limiter.rest(POLL_SECONDS)
+            elif received := pool.receive():
+                self._count(received.member, received.report.result)
+
+    def _order(self, total: int, room: float) -> None:
         """Sets idle actors to work on at most `room` steps, rounded up to whole ticks."""
         pool = self._pool
         room = min(room, self._most - self.steps - pool.reserved())
@@ -39,13 +71,13 @@ class Run:
                 pool.send(member, steps, total, self._deterministic, self._owed[member.index])
                 room -= steps
 
-    def wind_down(self, total: int) -> None:
+    def _wind_down(self, total: int) -> None:
         """Fetches the last rows of actors that were stopped short of their episodes."""
         for member in self._pool.idle():
             if member.resumes:
                 self._pool.send(member, 0, total, self._deterministic, None)
 
-    def count(self, member: Member, result: Result) -> None:
+    def _count(self, member: Member, result: Result) -> None:
         first = member.index * self._pool.copies
         self.steps += result.steps
         self.finished += [

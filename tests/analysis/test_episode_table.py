@@ -30,7 +30,7 @@ def test_buffers_and_files_give_the_twins_table(seed, tmp_path, monkeypatch):
 def test_the_table_agrees_with_the_driver():
     buffers = tt.AgentBuffers()
     env = collectors.make_env(toys.Shifts, 3)
-    result = collectors.MultiAgentDriver(env, None, buffers).run(steps=42)
+    result = collectors.MultiAgentDriver(env, None, buffers, seed=0).run(steps=42)
     tables = tt.episode_table(buffers)
     assert list(tables) == ["a", "b", ("late", 1)]
     assert tables["a"]["ending"].tolist() == (["terminated"] * 3 + ["open"]) * 3
@@ -46,7 +46,7 @@ def test_appended_runs_have_their_own_ids_and_keep_their_order(by_driver, tmp_pa
         with tt.TFRecordWriter(tmp_path) as writer:
             if by_driver:
                 env = toys.Counter(lambda *_, length=length: length)
-                collectors.MultiAgentDriver(env, observers=[writer]).run(episodes=1)
+                collectors.MultiAgentDriver(env, observers=[writer], seed=0).run(episodes=1)
             else:
                 writer.add_episode(stack(episode(0, [1] * length, True)))
         table = tt.episode_table(tmp_path)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def collected(make, num_envs=1, **limit):
     buffers = tt.AgentBuffers(2000)
     env = collectors.make_env(make, num_envs)
-    return buffers, collectors.MultiAgentDriver(env, None, buffers).run(**limit)
+    return buffers, collectors.MultiAgentDriver(env, None, buffers, seed=0).run(**limit)
 
 
 def camera(shape, dtype=np.uint8):

@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("shards")
     with tt.TFRecordWriter(path) as writer:
         env = collectors.make_env(Counter, num_envs=3)
-        collectors.MultiAgentDriver(env, observers=writer).run(episodes=40)
+        collectors.MultiAgentDriver(env, observers=writer, seed=0).run(episodes=40)
     return path
 
 

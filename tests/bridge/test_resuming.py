@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
     tt.export(buffer, path / "gzip", shard_bytes=5000, compression="gzip")
     buffers = tt.AgentBuffers(capacity=100)  # Early steps have lost some of their agents' rows.
     env = collectors.make_env(lambda: Shifts({"a": (0, 4), "b": (1, 3)}), 2)
-    collectors.MultiAgentDriver(env, buffers=buffers).run(steps=300)
+    collectors.MultiAgentDriver(env, buffers=buffers, seed=0).run(steps=300)
     tt.export(buffers, path / "agents")
     return path
 

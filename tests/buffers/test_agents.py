@@ -85,7 +85,7 @@ def start(name, make):
     return (
         agent,
         buffers["agent"],
-        collectors.MultiAgentDriver(env, agent.collect_policy, buffers, jit_compile=True),
+        collectors.MultiAgentDriver(env, agent.collect_policy, buffers, jit_compile=True, seed=0),
     )
 
 
@@ -162,7 +162,7 @@ def test_pong_stacks_with_three_steps_and_priorities_feed_dqn():
         )
 
     env, buffers = collectors.make_env(pong, 2), tt.AgentBuffers(200, priorities=tt.Prioritized())
-    collectors.MultiAgentDriver(env, None, buffers).run(300)
+    collectors.MultiAgentDriver(env, None, buffers, seed=0).run(300)
     frame = env.observation_spec()
     stacked = BoundedTensorSpec((*frame.shape, 4), frame.dtype, frame.minimum, frame.maximum)
     step = env.time_step_spec()._replace(observation=stacked)

@@ -140,7 +140,7 @@ def test_the_ppo_learner_trains_on_minibatches_of_the_newest_rows(tmp_path):
         train_step_counter=counter,
     )
     buffers = tt.AgentBuffers()
-    driver = collectors.MultiAgentDriver(env, agent.collect_policy, buffers)
+    driver = collectors.MultiAgentDriver(env, agent.collect_policy, buffers, seed=0)
 
     def experience():
         return buffers["agent"].as_dataset(40, 1, None, agent.preprocess_sequence)

@@ -62,7 +62,9 @@ def test_a_restored_buffer_gives_the_same_samples(route, disk, tmp_path_factory)
 @ROUTES
 def test_agent_buffers_keep_their_joint_samples(route, tmp_path):
     buffers, fresh = tt.AgentBuffers(100), tt.AgentBuffers(100)
-    collectors.MultiAgentDriver(collectors.make_env(simple_spread_v4, 2), None, buffers).run(120)
+    collectors.MultiAgentDriver(
+        collectors.make_env(simple_spread_v4, 2), None, buffers, seed=0
+    ).run(120)
     route(buffers, fresh, tmp_path)
     assert list(fresh) == list(buffers)
     assert_same(*(own.sample(tt.Transitions(), 9, aligned=True) for own in (fresh, buffers)))

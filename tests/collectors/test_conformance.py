@@ -108,7 +108,7 @@ def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
     stored = {a: next(datasets.rows(b, 5000).as_numpy_iterator()) for a, b in buffers.items()}
     actions = {agent: iter(rows.action[rows.step_type != LAST]) for agent, rows in stored.items()}
     env = make()
-    played = list(plain_loop(env, toys.seeds_of(driver, 3)[0], count, actions))
+    played = list(plain_loop(env, driver.env_seeds[0], count, actions))
     env.close()
     assert len(played) == result.episodes == count
     assert set(stored) == {agent for episode in played for agent in episode}

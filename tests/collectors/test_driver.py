@@ -212,9 +212,9 @@ def test_nested_spaces_keep_their_dtypes():
 
 
 def test_bad_environments_and_policies_are_named():
-    text = toys.Spaces(spaces.Dict(say=spaces.Text(5)), spaces.Discrete(2))
-    with pytest.raises(ValueError, match="observation/say is a Text space"):
-        MultiAgentDriver(text, seed=0)
+    ragged = toys.Spaces(spaces.Dict(say=spaces.Sequence(spaces.Discrete(2))), spaces.Discrete(2))
+    with pytest.raises(ValueError, match="observation/say is a Sequence space"):
+        MultiAgentDriver(ragged, seed=0)
     liar = toys.Counter()
     liar.observation_space = spaces.Box(0, 1, (4,))
     with pytest.raises(ValueError, match=r"agent 'agent': the observation.*\(4,\), found \(3,\)"):

@@ -1,5 +1,6 @@
 """A policy is followed as it changes, and what cannot be honoured is refused."""
 
+import gymnasium
 import keras
 import numpy as np
 import pytest
@@ -28,7 +29,8 @@ LINE = spaces.Box(-99, 99, (1,), np.float32)
 
 
 def driver_of(policy, space=LINE, copies=2, seed=0, **options):
-    env = make_env(lambda: toys.Spaces(spaces.Box(-1, 1, (2,), np.float32), space), copies)
+    seen = spaces.Box(-1, 1, (2,), np.float32)
+    env = make_env(lambda: gymnasium.wrappers.TimeLimit(toys.Spaces(seen, space), 5), copies)
     return MultiAgentDriver(env, policy, seed=seed, jit_compile=False, **options)
 
 

@@ -1,9 +1,5 @@
 """An actor or critic acts on what its model is known to return, and asks where there is doubt."""
 
-import os
-import subprocess
-import sys
-
 import keras
 import numpy as np
 import pytest
@@ -211,17 +207,14 @@ def test_the_log_prob_is_over_the_legal_actions():
     assert items["agent"].action_step.info["log_prob"] == pytest.approx(np.log(0.5))
 
 
-@pytest.mark.slow
-def test_a_keras_model_on_another_backend_is_a_plain_function():
-    code = """
-import keras, numpy as np
-from trajectory_tools import collectors
-bias = keras.initializers.Constant(np.log([1, 3]))
-model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax", True, "zeros", bias)])
-driver = collectors.MultiAgentDriver("CartPole-v1", collectors.Actor(model, record=True), seed=0)
-step = driver.rollout(50)[0]["agent"].action_step
-np.testing.assert_allclose(np.exp(step.info["log_prob"]), 0.25 + step.action / 2, rtol=1e-5)
-"""
-    subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"KERAS_BACKEND": "numpy"}, check=True
-    )
+def test_a_keras_model_on_another_backend_is_a_plain_function(monkeypatch):
+    softmax, given = model(lambda x: head(x, LOGITS, "softmax")), set()
+
+    def call(self, observation):
+        given.add(type(observation))
+        return constant(*CHANCES)(observation)
+
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    monkeypatch.setattr(type(softmax), "__call__", call)
+    assert_frequencies(acted(THREE, Actor(softmax)).action, CHANCES)
+    assert given == {np.ndarray}

@@ -23,14 +23,17 @@ from ray.cluster_utils import Cluster
 from tf_agents.agents import DqnAgent
 from tf_agents.metrics import py_metrics
 from tf_agents.networks.q_network import QNetwork
+from tf_agents.policies import EpsilonGreedyPolicy
 
 import trajectory_tools as tt
-from tests.toys import Counter
+from tests.toys import Counter, short_name
 from trajectory_tools import collectors, datasets
+from trajectory_tools.collectors.policies import stock
 from trajectory_tools.collectors.remote import cluster as ray_cluster
-from trajectory_tools.collectors.remote import weights as ray_weights
 from trajectory_tools.collectors.remote.cluster import ray
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
+from trajectory_tools.collectors.remote.weights import Published
+from trajectory_tools.collectors.seeding import Purpose, Seeding
 from trajectory_tools.schema.rows import ENDS, FIRST, JOINT, LAST
 
 pytestmark = pytest.mark.slow
@@ -175,16 +178,16 @@ class TestTwoNodes:
             assert len(lengths) == len(told) if mode == "blocks" else len(lengths) >= len(told)
         assert source.sample(tt.Transitions(), 8, aligned=True)
 
-    def test_every_kind_of_policy_follows_publish(self, address):
+    def test_every_kind_of_policy_follows_publish(self, address, tmp_path):
         env, tape = spread(6), Tape()
         size = env.observation_spec("agent_0").shape[0]
         new, old, inner = linear(keras, size), linear(tf_keras, size), linear(keras, size)
-        stock, network = dqn(env, "agent_2")
+        agent, network = dqn(env, "agent_2")
         table = np.zeros(1, np.int64)
         policies = [
             collectors.Actor(new),
             collectors.EpsilonGreedy(collectors.Critic(old), lambda step: float(step >= 10**6)),
-            stock.collect_policy,
+            agent.collect_policy,
             lambda observations: table.repeat(len(observations)),
             tf.function(lambda observations: inner(observations)),
             None,
@@ -199,7 +202,9 @@ class TestTwoNodes:
             return [set(taken.tolist()) for taken in tape.take("action").values()]
 
         by_agent = dict(zip(env.agents, policies))
-        with collectors.RayDriver(env, by_agent, tape, address=address, actors=1, seed=0) as driver:
+        with collectors.RayDriver(
+            env, by_agent, tape, variables=[table, inner], address=address, actors=1, seed=0
+        ) as driver:
             for action in (3, 1):
                 train(action)
                 driver.run(steps=80)
@@ -220,6 +225,16 @@ class TestTwoNodes:
             assert actions()[1] == set(range(5))
             driver.run(steps=80, deterministic=True)
             assert actions()[1] == {4}
+            assert driver.evaluate(1).episodes == 1
+
+            checkpoint = tf.train.Checkpoint(driver=driver)
+            path, resumed = checkpoint.save(str(tmp_path / "run")), []
+            for _ in range(2):
+                checkpoint.restore(path)
+                assert driver.steps == 10**6 + 160
+                driver.run(steps=2)
+                resumed.append(tape.take("observation")["agent_0"])
+            assert (resumed[0] == resumed[1]).all() and not resumed[0][:, :2].any()  # At rest.
 
     def test_stock_observers_see_the_cuts_of_a_death_and_of_a_dropped_report(self, address):
         seen, failures = [], []
@@ -263,11 +278,13 @@ def test_one_actor_on_a_ray_of_its_own(tmp_path):
             os._exit(1)
 
     def factory(env):
-        model, lock = linear(keras, 3, 3), threading.Lock()
-        return lambda observations: lock and model(observations)
+        lock = threading.Lock()
+        return lambda observations: lock and observations[:, 2] % 3
+
+    second = short_name(Seeding(0).branch(Purpose.ACTOR, 0).numbers(Purpose.ENVIRONMENT, 2)[1])
 
     def length(seed, episode):
-        return 900 if (seed, episode) == (1, 0) else 3
+        return 900 if (seed, episode) == (second, 0) else 3
 
     env = collectors.make_env(lambda: Counter(length, fail), num_envs=2)
     with pytest.raises(TypeError, match="policy_factory"):
@@ -331,19 +348,64 @@ def test_one_actor_on_a_ray_of_its_own(tmp_path):
         driver.run(steps=1)
 
 
-def test_weights_are_assigned_in_place():
+def both_sides(policies, variables=()):
+    """A function that publishes, and an actor's copy of the policies."""
+    ours, theirs = (
+        Published(policies, variables),
+        cloudpickle.loads(cloudpickle.dumps((policies, variables))),
+    )
+    ours.watch_the_rest()
+    return lambda: Published(*theirs).assign(ours.read()), theirs[0]
+
+
+def test_weights_and_strengths_are_assigned_in_place():
     model, epsilon = linear(keras, 3), tf.Variable(0.5)
-    ours = {"a": collectors.EpsilonGreedy(collectors.Critic(model), epsilon)}
-    theirs = cloudpickle.loads(cloudpickle.dumps(ours))
-    traced = tf.function(theirs["a"].policy.model).get_concrete_function(tf.zeros((1, 3)))
+    ours = [
+        collectors.EpsilonGreedy(collectors.Critic(model), epsilon),
+        collectors.Boltzmann(model),
+    ]
+    publish, theirs = both_sides(dict(enumerate(ours)))
+    traced = tf.function(theirs[0].policy.model).get_concrete_function(tf.zeros((1, 3)))
     prefer(model, 2)
     epsilon.assign(0.25)
-    ray_weights.assign(theirs, ray_weights.read(ours))
-    assert traced(tf.zeros((1, 3)))[0, 2] == 100 and theirs["a"].epsilon == 0.25
+    ours[1].temperature = 3
+    publish()
+    assert traced(tf.zeros((1, 3)))[0, 2] == 100
+    assert theirs[0].epsilon == 0.25 and theirs[1].temperature == 3
     with pytest.raises(ValueError, match="same structure"):
-        ray_weights.assign(linear(keras, 4), ray_weights.read(model))
+        Published(linear(keras, 4), ()).assign(Published(model, ()).read())
     with pytest.raises(ValueError, match="no weights yet"):
-        ray_weights.read(keras.Sequential([keras.layers.Dense(2)]))
+        both_sides(keras.Sequential([keras.layers.Dense(2)]))
+
+
+def test_an_adapted_layer_and_a_stock_schedule_are_published():
+    layer, env, counter = keras.layers.Normalization(), spread(), [0.5]
+    model = keras.Sequential([keras.Input((1,)), layer])
+    greedy = dqn(env, "agent_0")[0].policy
+    publish, theirs = both_sides({"a": model, "b": EpsilonGreedyPolicy(greedy, lambda: counter[0])})
+    layer.adapt(np.float32([[9], [11]]))
+    counter[0] = 0.25
+    publish()
+    assert float(theirs["a"](np.float32([[12]]))[0, 0]) == pytest.approx(2)
+    assert [setting.read() for setting in stock.strengths(theirs["b"])] == [0.25]
+
+
+def test_what_publish_would_leave_behind_is_asked_for():
+    model, counter, table, numbers = linear(keras, 3), tf.Variable(0), np.zeros(1), [0.5]
+    schedule = collectors.EpsilonGreedy(None, lambda _: 1 / (1 + counter))
+    for policy in (lambda observation: model(observation), schedule):
+        with pytest.raises(ValueError, match="never be updated.*variables="):
+            both_sides(policy)
+    publish, theirs = both_sides(schedule, [counter])
+    counter.assign(3)
+    publish()
+    assert theirs.epsilon(0) == 0.25
+    for changed, name in ((table, "table"), (numbers, "numbers/0")):
+        publish, _ = both_sides(lambda _: table + numbers[0])
+        publish()
+        changed[0] = 1
+        with pytest.raises(ValueError, match=f"{name} has changed.*variables="):
+            publish()
 
 
 def test_a_request_larger_than_the_slack_makes_room_for_itself():

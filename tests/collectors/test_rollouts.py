@@ -93,9 +93,9 @@ def test_stacked_agents_share_the_global_state():
 
 def test_where_a_player_does_not_move_every_action_is_allowed():
     items, info = MultiAgentDriver(tictactoe, seed=0).rollout(4)
-    assert info["player_0"].mask.tolist() == [[True, False, True, False]]
-    assert info["player_1"].mask.tolist() == [[False, True, False, False]]
-    assert items["player_0"].time_step.observation["action_mask"][0, 1].all()
+    assert info["player_1"].mask.tolist() == [[True, False, True, False]]
+    assert info["player_2"].mask.tolist() == [[False, True, False, False]]
+    assert items["player_1"].time_step.observation["action_mask"][0, 1].all()
 
 
 class Succeeds(toys.Counter):

@@ -160,8 +160,12 @@ def test_a_random_warm_up_shares_a_buffer_with_a_recording_actor(way, tmp_path):
     step, _, outcome = next(iter(earlier))[0]
     assert (outcome.observation - step.observation == [0, 0, 1]).numpy().all()
     buffers.save(tmp_path / "save")
-    (restored := tt.AgentBuffers(100)).restore(tmp_path / "save")
-    assert_same(whole(restored["agent"], tt.Windows(1))[0], rows)
+    buffers = tt.AgentBuffers(100, priorities=tt.Prioritized())
+    resumed = driver(None, 0)  # As the same program does when it starts again.
+    buffers.restore(tmp_path / "save")
+    assert_same(whole(buffers["agent"], tt.Windows(1))[0], rows)
+    resumed.run(200)
+    assert not whole(buffers["agent"], tt.Windows(1))[0].policy_info["value"].any()
 
 
 def test_rows_of_unknown_chance_get_nan_and_random_ones_count_the_legal_actions():
@@ -170,7 +174,7 @@ def test_rows_of_unknown_chance_get_nan_and_random_ones_count_the_legal_actions(
 
     buffers, first_legal = tt.AgentBuffers(), Critic(constant(*range(9)))
     driver = MultiAgentDriver(
-        tictactoe, {"player_0": None, "player_1": first_legal}, buffers, seed=0
+        tictactoe, {"player_1": None, "player_2": first_legal}, buffers, seed=0
     )
     driver.run(episodes=3)
     for agent in buffers:

@@ -93,7 +93,7 @@ def test_any_agent_name_stays_inside_and_comes_back(tmp_path):
 def test_the_writer_stores_what_the_buffers_store(tmp_path):
     buffers, env = tt.AgentBuffers(), collectors.make_env(simple_spread_v4, 3)
     with tt.TFRecordWriter(tmp_path, shard_bytes=6000) as writer:
-        driver = collectors.MultiAgentDriver(env, None, buffers, [writer])
+        driver = collectors.MultiAgentDriver(env, None, buffers, [writer], seed=0)
         for _ in range(4):
             driver.run(50)
             writer.flush()

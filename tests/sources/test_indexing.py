@@ -212,7 +212,7 @@ def test_draws_are_even_over_the_whole_dataset(tmp_path):
 def test_joint_samples_come_through_the_index(tmp_path):
     with tt.TFRecordWriter(tmp_path) as writer:
         env = collectors.make_env(lambda: Shifts({"a": (0, 4), "b": (1, 3)}), 2)
-        collectors.MultiAgentDriver(env, observers=writer).run(episodes=6)
+        collectors.MultiAgentDriver(env, observers=writer, seed=0).run(episodes=6)
     for view in (tt.Transitions(), tt.Episodes(6)):
         assert_same(
             whole(tmp_path, view, aligned=True, **NO_ROOM), whole(tmp_path, view, aligned=True)

@@ -2,7 +2,6 @@ import numpy as np
 import optree
 import pytest
 import tensorflow as tf
-from pettingzoo.classic import tictactoe_v3
 
 import trajectory_tools as tt
 from tests import toys
@@ -15,7 +14,7 @@ SHIFTS = {"a": (0, 4), "b": (0, 2), "c": (1, 3)}
 def collected(capacity=1000, steps=120, **options):
     buffers = tt.AgentBuffers(capacity, seed=0, **options)
     driver = collectors.MultiAgentDriver(
-        collectors.make_env(lambda: toys.Shifts(SHIFTS), 3), None, buffers
+        collectors.make_env(lambda: toys.Shifts(SHIFTS), 3), None, buffers, seed=0
     )
     driver.run(steps)
     return buffers, driver
@@ -68,7 +67,9 @@ def test_joint_samples_survive_export(tmp_path):
 
 def test_in_turn_based_games_one_agent_is_present():
     buffers = tt.AgentBuffers()
-    result = collectors.MultiAgentDriver(tictactoe_v3.env, None, buffers).run(episodes=5)
+    result = collectors.MultiAgentDriver("classic/tictactoe-v3", None, buffers, seed=0).run(
+        episodes=5
+    )
     info = whole(buffers, tt.Transitions(), aligned=True)[1]
     assert (info["player_1"].present != info["player_2"].present).sum() == result.steps
 
@@ -136,7 +137,7 @@ def test_sequences_and_windows_at_a_time_limit_line_up_by_step(capacity):
             return seen, rewards, {a: over[a] and not truncated[a] for a in seen}, truncated, infos
 
     buffers = tt.AgentBuffers(capacity, seed=0)
-    collectors.MultiAgentDriver(lambda: Limited(SHIFTS), None, buffers).run(40)
+    collectors.MultiAgentDriver(lambda: Limited(SHIFTS), None, buffers, seed=0).run(40)
     for view, starts in ((tt.Sequences(3, 1, stride=2), {0, 1}), (tt.Steps(6), {0})):
         items, info = buffers.sample(view, 200, aligned=True)
         time, is_real = info["a"].state, info["a"].mask
@@ -198,9 +199,9 @@ def test_stacked_samples_are_the_agents_side_by_side(view, axis):
 @pytest.mark.slow
 def test_agents_are_stacked_in_their_sources_order_over_files_too(tmp_path):
     buffers = tt.AgentBuffers()
-    collectors.MultiAgentDriver(lambda: toys.Shifts({"z": (0, 3), "a": (0, 2)}), None, buffers).run(
-        9
-    )
+    collectors.MultiAgentDriver(
+        lambda: toys.Shifts({"z": (0, 3), "a": (0, 2)}), None, buffers, seed=0
+    ).run(9)
     tt.export(buffers, tmp_path)
     expected, info = whole(buffers, tt.Transitions(), aligned=True, stack=True)
     assert info.present[2].tolist() == [True, False]
@@ -211,7 +212,7 @@ def test_agents_are_stacked_in_their_sources_order_over_files_too(tmp_path):
 
 def test_stacking_needs_alignment_and_equal_specs():
     buffers = tt.AgentBuffers()
-    collectors.MultiAgentDriver("mpe2.simple_adversary_v3", None, buffers).run(30)
+    collectors.MultiAgentDriver("mpe2.simple_adversary_v3", None, buffers, seed=0).run(30)
     with pytest.raises(ValueError, match="Pass aligned=True"):
         buffers.sample(tt.Transitions(), 2, stack=True)
     with pytest.raises(ValueError, match=r"'agent_0' differs from 'adversary_0'.*agents=\["):
@@ -223,7 +224,7 @@ def test_stacking_needs_alignment_and_equal_specs():
 @pytest.mark.slow
 def test_a_live_dataset_includes_agents_that_join_later():
     buffers = tt.AgentBuffers()
-    driver = collectors.MultiAgentDriver(lambda: toys.Shifts(SHIFTS), None, buffers)
+    driver = collectors.MultiAgentDriver(lambda: toys.Shifts(SHIFTS), None, buffers, seed=0)
     dataset = datasets.sample(buffers, tt.Transitions(), 200, aligned=True)
     zipped = tf.data.Dataset.zip(dataset, dataset)
     assert list(buffers) == ["a", "b"]

@@ -56,7 +56,9 @@ def test_a_grid_that_names_an_evicted_row_is_refused():
 
 def test_items_of_any_structure_can_be_joint():
     buffers = tt.AgentBuffers()
-    collectors.MultiAgentDriver(toys.Shifts({"a": (0, 4), "b": (0, 2)}), None, buffers).run(20)
+    collectors.MultiAgentDriver(toys.Shifts({"a": (0, 4), "b": (0, 2)}), None, buffers, seed=0).run(
+        20
+    )
     items, info = buffers.sample(Around(), 30, aligned=True)
     assert items["a"][..., 1].tolist() == info["a"].state.tolist()
     assert info["b"].present.tolist() == (info["b"].state[:, 1] < 2).tolist()

@@ -86,7 +86,8 @@ def restore(
     shrunk = sum(layout.specs[field].nbytes for field in compressed)
     if (written - oldest) * (layout.row_bytes - shrunk + shrunk // MOST_COMPRESSION) > saved_bytes:
         raise ValueError(f"it claims {written - oldest:,} rows of {layout.row_bytes:,} bytes")
-    ring = store.new_ring(layout if store.ring is None else store.ring.layout)
+    is_new = store.ring is None or store.ring.layout.difference(layout)
+    ring = store.new_ring(layout if is_new else store.known_ring().layout)
     index = ring.index
     index.set_state(header["ring"], None if store.ring is None else store.ring.index)
     ring.release(index.oldest)
@@ -136,7 +137,7 @@ def _restore_fields(
                 values = rows[:, span].view(spec.dtype).reshape(len(ids), *spec.shape)
                 columns.unpacked[field].write(ids.start, values)
             else:
-                columns.packed[slots, slice(*columns.offsets[field : field + 2])] = rows[:, span]
+                columns.packed[slots, columns.span(field)] = rows[:, span]
 
 
 def _texts(raw: bytes, shape: tuple[int, ...]) -> Array:

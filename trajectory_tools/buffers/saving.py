@@ -16,6 +16,7 @@ import numpy as np
 from trajectory_tools.buffers import saved_frames, saved_rows
 from trajectory_tools.formats import names
 from trajectory_tools.formats.tfrecord import sidecar
+from trajectory_tools.schema import recorded
 from trajectory_tools.store.anchor_columns import AnchorColumns
 from trajectory_tools.store.priorities import Priorities
 from trajectory_tools.store.ring import Ring
@@ -143,7 +144,9 @@ def _read_store(store: Store, header: dict[str, Any], saved: Saved, prefix: str)
                 f"{saved.path} has {name} {theirs}, and this buffer {ours}. Make them equal."
             )
     if layout is not None and store.ring is not None:
-        if difference := store.ring.layout.difference(layout):
+        # The run that was saved may have gone on to a policy that records more.
+        held = recorded.joined(store.ring.layout, layout) or store.ring.layout
+        if difference := held.difference(layout):
             store.refuse(f"{saved.path} has another spec: {difference}. Restore into a new buffer.")
     with saved.checked():
         ring, priorities = None, None
