@@ -32,6 +32,7 @@ class BoundPolicy(abc.ABC):
     graph: Graph | None = None
     traced: object = None  # The user's object that `graph` calls.
     is_baseline = False  # It acts at random by its nature, in a deterministic run too.
+    is_always_random = False  # Its deterministic graph was found to draw random numbers.
 
     def __init__(self, spec: AgentSpec, size: int, random: np.random.Generator) -> None:
         self.spec, self.size, self.random = spec, size, random

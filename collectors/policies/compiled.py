@@ -59,6 +59,10 @@ class CompiledCall:
         self._outputs: list[list[_Output]] = []
         self._watch, self._retraces = contents.Watch([]), 0
 
+    @property
+    def is_traced(self) -> bool:
+        return self._call is not None
+
     def refresh(self) -> None:
         """Has it traced again if a Python value that the trace holds has changed."""
         if self._call is not None and (changes := self._watch.changes()):
@@ -128,8 +132,8 @@ class CompiledCall:
     def _trace_one(self, policy: BoundPolicy, tensors: list[Any], seed: tf.Tensor) -> list[Any]:
         assert policy.graph is not None
         outputs = [*map(tf.convert_to_tensor, policy.graph(tensors, self._deterministic))]
-        if self._deterministic and not policy.is_baseline and determinism.is_random(outputs, seed):
-            raise ValueError(determinism.REFUSAL)
+        if self._deterministic and not policy.is_baseline:
+            policy.is_always_random = determinism.is_random(outputs, seed)
         return outputs
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import ACTING, IDLE, Actions, AgentSpec
-from trajectory_tools.collectors.policies import bound, infos
+from trajectory_tools.collectors.policies import bound, determinism, infos
 from trajectory_tools.collectors.policies.binding import PolicyLike
 from trajectory_tools.collectors.policies.bound import ActingContext
 from trajectory_tools.collectors.policies.pool import Draws, Pool
@@ -176,6 +176,8 @@ class MultiAgentPolicy:
         chosen: Actions,
     ) -> None:
         try:
+            if context.deterministic and batch.policy.is_always_random:
+                raise ValueError(determinism.REFUSAL)
             leaves = batch.policy.choose(steps, outputs, context)
         except ValueError as error:
             error.args = (f"{label(next(iter(shown)))}{error}",)

@@ -44,6 +44,14 @@ class SharedCall:
         for call in self._compiled.values():
             call.refresh()
 
+    def release(self, batch: Batch) -> None:
+        """Takes out a batch, which may be one that fails, unless the call has been traced."""
+        if not any(call.is_traced for call in self._compiled.values()):
+            self.batches.remove(batch)
+            self._compiled = {}
+            batch.call = SharedCall(self._jit)
+            batch.call.batches.append(batch)
+
     def run(
         self, steps: list[Array], context: ActingContext, random: np.random.Generator
     ) -> list[list[Array]]:
@@ -115,6 +123,7 @@ class Seats:
         batch.agents[batch.agents.index(agent)] = None
         if all(other is None for other in batch.agents):
             self._unused[batch] = self._kinds[batch]
+            batch.call.release(batch)
 
     def drop_oldest(self) -> None:
         while len(self._unused) > MOST_UNUSED:

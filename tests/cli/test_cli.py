@@ -14,7 +14,7 @@ import pytest
 from typer.testing import CliRunner
 
 import trajectory_tools as tt
-from trajectory_tools import collectors
+from trajectory_tools import collectors, datasets
 from trajectory_tools.cli.commands import app
 
 pytestmark = pytest.mark.slow
@@ -108,6 +108,13 @@ def test_a_terminal_shows_only_the_bar_and_ctrl_c_leaves_sound_data():
     assert run("check run") == "No problems found.\n"
 
 
+def test_an_appended_run_plays_new_episodes_although_it_has_the_same_seed():
+    for option in ("", "--append"):
+        run(f"collect CartPole-v1 --episodes 3 --seed 5 --out run {option}")
+    (rows,) = datasets.rows("run", 1000).as_numpy_iterator()
+    assert len(np.unique(rows.observation[rows.step_type == 0], axis=0)) == 6
+
+
 def test_existing_data_is_refused_appended_to_or_replaced():
     line = "collect CartPole-v1 --episodes 3 --out run"
     run(line)
@@ -118,7 +125,7 @@ def test_existing_data_is_refused_appended_to_or_replaced():
     run(f"{line} --overwrite --policy critic:wrong.keras", 2)
     found = inspected("run")
     first, second = found["metadata"]["runs"]
-    assert found["episodes"] == 6 and first["seed"] == 0 != second["seed"]
+    assert found["episodes"] == 6 and first["seed"] != second["seed"]
     assert "tensorflow" in first["versions"]
     run(f"{line} --overwrite")
     found = inspected("run")

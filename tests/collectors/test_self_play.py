@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pettingzoo
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 from mpe2 import simple_spread_v4
 
@@ -85,6 +86,23 @@ def test_a_refused_policy_leaves_the_old_one():
     with pytest.raises(ValueError, match="2 weights"):
         Pool([None, None], [1, -1])
     assert actions(driver) == [{1}]
+
+
+def test_a_policy_that_was_replaced_does_not_hold_up_those_compiled_with_it():
+    noisy = Actor(lambda _: tf.random.uniform([4], 0, 5, tf.int64), compile=True)
+    policies = {
+        "agent_0": always(1, []),
+        "agent_1": noisy,
+        "agent_2": Actor(tf.identity, compile=True, outputs=("logits", "value")),
+    }
+    driver = MultiAgentDriver(spread(), policies, jit_compile=False)
+    with pytest.raises(ValueError, match="agent 'agent_2'"):
+        driver.run(1)
+    driver.set_policy("agent_2", always(2))
+    assert actions(driver)[::2] == [{1}, {2}]
+    with pytest.raises(ValueError, match="agent 'agent_1': deterministic"):
+        driver.evaluate(1)
+    assert driver.evaluate(1, policies={"agent_1": None}).episodes == 1
 
 
 def test_old_opponents_are_let_go(monkeypatch):
