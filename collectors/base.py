@@ -1,10 +1,11 @@
 """What the local driver and Ray's share: evaluation, and their state in a checkpoint."""
 
 import abc
+import contextlib
 import json
 import types
-from collections.abc import Collection, Hashable, Mapping
-from typing import Any, Self
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Self
 
 import tensorflow as tf
 
@@ -12,10 +13,11 @@ from trajectory_tools.collectors.envs.batch import Environment
 from trajectory_tools.collectors.envs.make import EnvSource, make_env
 from trajectory_tools.collectors.loop import EnvironmentLoop
 from trajectory_tools.collectors.observers import Observers
-from trajectory_tools.collectors.policies import contents
 from trajectory_tools.collectors.policies.binding import PolicyLike
-from trajectory_tools.collectors.policies.multi_agent import Assignment
+from trajectory_tools.collectors.policies.bound import Policy
+from trajectory_tools.collectors.policies.multi_agent import Assignment, Policies
 from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
+from trajectory_tools.collectors.policies.pool import Pool
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.collectors.roster import Roster
 from trajectory_tools.collectors.seeding import Purpose, Seeding
@@ -36,6 +38,7 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
         self.env: Environment = env if isinstance(env, Environment) else make_env(env)
         self._jit_compile = jit_compile
         self._evaluations = 0
+        self._saved_scales: dict[str, float] = {}
         self._twin: Environment | None = None
         self._evaluation_loop: EnvironmentLoop | None = None
 
@@ -78,8 +81,8 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
         self,
         episodes: int = 10,
         *,
-        policies: Mapping[Any, PolicyLike] | None = None,
-        env: Environment | None = None,
+        policies: Policies = None,
+        env: Environment | EnvSource | None = None,
         seed: int | None = None,
         deterministic: bool = True,
         progress: bool | None = None,
@@ -88,21 +91,47 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
         the training episodes, `steps` and random state stay as they were.
 
         Args:
-            policies: Others for some agents, for this call. None is a random opponent.
-            env: From `make_env`, to use in place of a second set of the driver's copies.
+            policies: Others for this call, by agent or one for all. A None by agent is random.
+            env: One to use in place of a second set of the driver's copies.
             seed: For the same episodes at each call. By default each call has others.
             deterministic: False keeps sampling and exploration on.
         """
         episodes = whole_number("episodes", episodes)
-        self._check_agents(list(policies or ()))
-        if env is self.env:
-            raise ValueError(
-                "evaluating in the driver's own env would cut its episodes. Omit env=."
-            )
-        if env is None:
-            env = self._twin = self._twin or self.env.twin()
+        changes = policies if isinstance(policies, Mapping) else {}
+        self._check_agents(list(changes))
+        assignment = self._assignment.with_changes(changes)
+        if policies is not None and not isinstance(policies, Mapping):
+            assignment = Assignment(policies)
+        with self._evaluation_env(env) as own:
+            scales = [(noise, noise.scale) for noise in self._adaptive_noises().values()]
+            try:
+                loop = self._loop_for_evaluation(own, assignment, seed)
+                return loop.run(None, episodes, None, deterministic, progress)
+            finally:
+                for noise, scale in scales:
+                    noise.scale = scale
+
+    @contextlib.contextmanager
+    def _evaluation_env(self, given: Environment | EnvSource | None) -> Iterator[Environment]:
+        with contextlib.ExitStack() as stack:
+            if given is None:
+                env = self._twin = self._twin or self.env.twin()
+            elif isinstance(given, Environment):
+                env = given
+            elif isinstance(given, str):
+                env = stack.enter_context(make_env(given))
+            else:
+                env = make_env(given)
+            if given is not None:
+                self.env.check_stand_in(env)
             self.env.sync_twin(env)
-        assignment, loop = self._assignment.with_changes(policies or {}), self._evaluation_loop
+            yield env
+
+    def _loop_for_evaluation(
+        self, env: Environment, assignment: Assignment, seed: int | None
+    ) -> EnvironmentLoop:
+        """It is kept for the next call, with its traces."""
+        loop = self._evaluation_loop
         if seed is None:
             seeding = Seeding(self.seed).branch(Purpose.EVALUATION, 1 + self._evaluations)
             self._evaluations += 1
@@ -114,12 +143,23 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
             loop = self._evaluation_loop = EnvironmentLoop(env, roster, seeding)
         loop.roster.assign(assignment)
         loop.restart(seeding, self.steps)
-        return loop.run(None, episodes, None, deterministic, progress)
+        return loop
 
     def _adaptive_noises(self) -> dict[str, ParameterNoise]:
-        policies = {repr(agent): policy for agent, policy in self._by_agent().items()}
-        found = [part for name in policies for part in contents.parts(policies[name], name)]
-        return {part.path: part.value for part in found if isinstance(part.value, ParameterNoise)}
+        """By the agent that has each, and by its place in the agent's policy."""
+        found: dict[str, ParameterNoise] = {}
+        seen = set()
+        for agent, policy in self._by_agent().items():
+            if id(policy) not in seen:
+                seen.add(id(policy))
+                found |= dict(_noises_in(policy, repr(agent)))
+        return found
+
+    def _restore_noise_scales(self) -> None:
+        """A policy that was saved may come only after the restore, by `set_policy`."""
+        if self._saved_scales:
+            for path, noise in self._adaptive_noises().items():
+                noise.scale = self._saved_scales.pop(path, noise.scale)
 
     def serialize(self) -> str:
         """For `tf.train.Checkpoint`."""
@@ -140,8 +180,8 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
             raise ValueError("the checkpoint holds no driver here, or that of a later release")
         self._restart(Seeding(state["seed"], state["position"]), state["steps"])
         self._evaluations = state["evaluations"]
-        for path, noise in self._adaptive_noises().items():
-            noise.scale = state["noise_scales"].get(path, noise.scale)
+        self._saved_scales = state["noise_scales"]
+        self._restore_noise_scales()
 
     def close(self) -> None:
         """Closes the environment and its workers."""
@@ -154,3 +194,13 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _noises_in(policy: PolicyLike, path: str) -> Iterator[tuple[str, ParameterNoise]]:
+    if isinstance(policy, ParameterNoise):
+        yield path, policy
+    elif isinstance(policy, Pool):
+        for index, member in enumerate(policy.policies):
+            yield from _noises_in(member, f"{path}/{index}")
+    elif isinstance(policy, Policy) and hasattr(policy, "policy"):
+        yield from _noises_in(policy.policy, path)

@@ -56,9 +56,9 @@ class MultiAgentDriver(Driver):
         super().__init__(env, jit_compile)
         self.buffers, self.deterministic = buffers, deterministic
         self.rollout_result = Result(0, ())  # The episodes that ended in the last rollout.
-        copies = self.env.copies
+        copies, self._record = self.env.copies, self._recorded(record)
         targets = Observers(buffers, observers, copies.traits.several_agents)
-        roster = Roster(copies, Assignment(policies), targets, self._recorded(record), jit_compile)
+        roster = Roster(copies, Assignment(policies), targets, self._record, jit_compile)
         self._loop = EnvironmentLoop(self.env, roster, Seeding.of(seed))
         targets.check_agents(self.env.agents)
 
@@ -85,6 +85,11 @@ class MultiAgentDriver(Driver):
     def policies(self, _: object) -> None:
         raise AttributeError("policies cannot be assigned. Use driver.set_policy(agent, policy).")
 
+    @property
+    def record(self) -> tuple[Hashable, ...]:
+        """The agents whose rows are kept. They are fixed when the driver is made."""
+        return tuple(self._record or self.env.agents)
+
     def set_policy(self, agent: Hashable, policy: PolicyLike) -> None:
         """Gives an agent another policy from its next action on, in episodes under way too.
 
@@ -94,6 +99,7 @@ class MultiAgentDriver(Driver):
         self._loop.resume()
         self._loop.flush()
         self._loop.roster.assign(self._assignment.with_changes({agent: policy}))
+        self._restore_noise_scales()
 
     def collect_step(self) -> Result:
         """One tick of every copy."""
@@ -181,8 +187,9 @@ class MultiAgentDriver(Driver):
             for _ in zip(range(length), ticks):
                 pass
         self.rollout_result = loop.take_result(before)
-        items, infos = log.by_agent()
-        return stacked(items, infos, log) if stack else (items, infos)
+        if not stack:
+            return log.by_agent()
+        return stacked(log, list(self.record))
 
     def _setting(self, deterministic: bool | None) -> bool:
         return self.deterministic if deterministic is None else deterministic

@@ -50,7 +50,8 @@ class EnvironmentLoop:
 
     def take_result(self, steps_before: int) -> Result:
         """The episodes that have ended since the last result."""
-        return Result(self.steps - steps_before, self.recorder.take_finished())
+        finished = self.recorder.take_finished()
+        return Result(self.steps - steps_before, finished, tuple(self._policy.players))
 
     def run(
         self,

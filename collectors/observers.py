@@ -59,7 +59,8 @@ class Observers:
         if buffers is not None:
             self._targets.insert(0, _Connections(buffers, needs_every_agent=True))
         self._agent_by_observer: dict[int, Hashable] = {}
-        self._always_random: dict[Hashable, AgentSpec] = {}
+        self.always_random: dict[Hashable, AgentSpec] = {}
+        """The agents that have only acted at random, so that their `log_prob` is known."""
         self._closers: dict[Hashable, list[_Deliver]] = {}
 
     def __len__(self) -> int:
@@ -74,15 +75,8 @@ class Observers:
                 for deliver in connections.by_agent[agent]:
                     deliver(block)
 
-    def note_policy(self, agent: Hashable, if_random: AgentSpec | None, is_new: bool) -> None:
-        """`if_random` is the agent's spec if it acts at random, which gives its `log_prob`."""
-        if if_random is None:
-            self._always_random.pop(agent, None)
-        elif is_new and self._targets:
-            self._always_random[agent] = if_random
-
     def _store(self, store: Store, agent: Hashable, block: Block) -> None:
-        shared_buffers.add_block(store, block, self._always_random.get(agent))
+        shared_buffers.add_block(store, block, self.always_random.get(agent))
 
     def close_episodes(self, agent: Hashable, boundaries: Block) -> None:
         """Gives the last observations of cut episodes to the observers that need a closing row."""

@@ -59,15 +59,24 @@ class EpisodeRecorder:
         self.keeps_rows = False
 
     def declare(self, agent: Hashable, spec: AgentSpec, info: Layout, is_recorded: bool) -> None:
-        """Adds an agent, or gives it an info with more fields."""
         maker = RowMaker(spec, info, self._copies, self._writer)
         if is_recorded:
             self._observers.deliver({agent: maker.join(None, self._first_episode).block})
         else:
             self._unrecorded.add(agent)
-        if agent in self.makers:
-            maker.continue_from(self.makers[agent])
         self.makers[agent] = maker
+
+    def widen(self, agent: Hashable, spec: AgentSpec, info: Layout) -> None:
+        """Gives an agent an info with more fields."""
+        before = self.makers[agent]
+        try:
+            self.declare(agent, spec, info, is_recorded=True)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} This policy records more than the one before, and not every observer can "
+                "gain fields. Give the driver this policy first, and the other with set_policy."
+            ) from None
+        self.makers[agent].continue_from(before, agent in self._observers.always_random)
 
     def forget(self, agent: Hashable) -> None:
         del self.makers[agent]
@@ -89,9 +98,7 @@ class EpisodeRecorder:
                 upcoming.get(agent), self._first_episode
             )
             if totals[agent] and maker.has_kept_infos:
-                block = block._replace(metadata=_last_infos(block))
-                for episode, values in block.metadata.items():
-                    self._open[episode].infos[agent] = values
+                block = self._with_last_infos(agent, block)
             if agent in self._unrecorded:
                 continue
             if self._rollout is not None:
@@ -108,6 +115,23 @@ class EpisodeRecorder:
         for total in ended:
             self._finished.append(self._open[total.episode].finish(total))
             del self._open[total.episode]
+
+    def _with_last_infos(self, agent: Hashable, block: Block) -> Block:
+        """Gives the kept infos of final observations to their episodes, and to the metadata."""
+        layout, metadata = block.layout, dict[int, Metadata]()
+        fields = layout.under("policy_info", "info"), layout.under("policy_info", "has_info")
+        for row in np.flatnonzero(block.row_info["flags"] & ENDS).tolist():
+            episode, present, absent = block.row_info["episode"].item(row), {}, {}
+            for field, flag in zip(*fields):
+                name, value = path_name(layout.paths[field][2:]), np.array(block.leaves[field][row])
+                if block.leaves[flag][row]:
+                    present[name] = value
+                else:
+                    absent[name] = np.full(value.shape, np.nan)
+            self._open[episode].infos[agent] = present | absent
+            if present:
+                metadata[episode] = present
+        return block._replace(metadata=metadata)
 
     def take_finished(self) -> tuple[Episode, ...]:
         finished, self._finished = self._finished, []
@@ -132,20 +156,6 @@ class EpisodeRecorder:
             for episode in np.unique(block.row_info["episode"]).tolist():
                 part = block.take(block.row_info["episode"] == episode)
                 self._open[episode].blocks.setdefault(agent, []).append(part)
-
-
-def _last_infos(block: Block) -> dict[int, Metadata]:
-    """By episode, the kept infos that its final observation came with."""
-    layout, found = block.layout, dict[int, Metadata]()
-    for row in np.flatnonzero(block.row_info["flags"] & ENDS).tolist():
-        found[block.row_info["episode"].item(row)] = {
-            path_name(layout.paths[field][2:]): np.array(block.leaves[field][row])
-            for field, flag in zip(
-                layout.under("policy_info", "info"), layout.under("policy_info", "has_info")
-            )
-            if block.leaves[flag][row]
-        }
-    return {episode: values for episode, values in found.items() if values}
 
 
 def _concatenated(blocks: list[Block]) -> Trajectory:

@@ -30,7 +30,7 @@ class Episode:
     infos: Mapping[Hashable, Mapping[str, Array]] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
-    """Those values of each agent's last info that `make_env(info=...)` keeps."""
+    """Those values of each agent's last info that `make_env(info=...)` keeps, or NaN."""
 
     def __post_init__(self) -> None:
         for name in ("returns", "raw_returns", "rows", "infos"):
@@ -48,6 +48,8 @@ class Result:
 
     steps: int
     finished: tuple[Episode, ...]
+    agents: tuple[Hashable, ...] = dataclasses.field(default=(), compare=False)
+    """Those whose returns are empty, and no error, if they finished no episode."""
 
     @property
     def episodes(self) -> int:
@@ -56,11 +58,11 @@ class Result:
     @functools.cached_property
     def returns(self) -> Mapping[Hashable, Array]:
         """Each agent's return in each episode that it took part in."""
-        return _by_agent(episode.returns for episode in self.finished)
+        return _by_agent((episode.returns for episode in self.finished), self.agents)
 
     @functools.cached_property
     def raw_returns(self) -> Mapping[Hashable, Array]:
-        return _by_agent(episode.raw_returns for episode in self.finished)
+        return _by_agent((episode.raw_returns for episode in self.finished), self.agents)
 
     @functools.cached_property
     def infos(self) -> Mapping[Hashable, Mapping[str, Array]]:
@@ -68,11 +70,7 @@ class Result:
         found = {}
         for agent in self.returns:
             lasts = [one.infos.get(agent, {}) for one in self.finished if agent in one.returns]
-            examples = {key: value for last in lasts for key, value in last.items()}
-            found[agent] = {
-                key: np.array([last.get(key, np.full(example.shape, np.nan)) for last in lasts])
-                for key, example in examples.items()
-            }
+            found[agent] = {key: np.array([last[key] for last in lasts]) for key in lasts[0]}
         return types.MappingProxyType(found)
 
     @property
@@ -84,7 +82,7 @@ class Result:
         return np.array([episode.raw_length for episode in self.finished], np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Result, (self.steps, self.finished)
+        return Result, (self.steps, self.finished, self.agents)
 
     def __repr__(self) -> str:
         means = {agent: round(float(returns.mean()), 3) for agent, returns in self.returns.items()}
@@ -99,12 +97,26 @@ class Result:
         return display.table(header, lines, f"{self.steps:,} steps, {self.episodes:,} episodes")
 
 
-def _by_agent(episodes: Iterable[Mapping[Hashable, float]]) -> Mapping[Hashable, Array]:
+class _Returns(dict[Hashable, Array]):
+    agents: tuple[Hashable, ...]
+
+    def __missing__(self, agent: Hashable) -> Array:
+        if agent not in self.agents:
+            raise KeyError(
+                f"expected one of the agents {[*(self.agents or self)]}, found {agent!r}"
+            )
+        return np.empty(0)
+
+
+def _by_agent(
+    episodes: Iterable[Mapping[Hashable, float]], agents: tuple[Hashable, ...]
+) -> Mapping[Hashable, Array]:
     lists: dict[Hashable, list[float]] = {}
     for returns in episodes:
         for agent, value in returns.items():
             lists.setdefault(agent, []).append(value)
-    arrays = {agent: np.array(values) for agent, values in lists.items()}
+    arrays = _Returns({agent: np.array(values) for agent, values in lists.items()})
+    arrays.agents = agents
     for array in arrays.values():
         array.flags.writeable = False
     return types.MappingProxyType(arrays)

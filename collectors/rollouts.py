@@ -41,12 +41,16 @@ class RolloutLog:
         (acts,) = (rows.row_info["flags"] & ACTS).nonzero()
         return _Actions(rows.take(acts), join_records(list(outcomes))[acts])
 
-    def by_agent(self) -> tuple[dict[Hashable, Transition], dict[Hashable, RolloutInfo]]:
+    def by_agent(
+        self, agents: list[Hashable] | None = None
+    ) -> tuple[dict[Hashable, Transition], dict[Hashable, RolloutInfo]]:
+        """By default for those that took part. Any other is shaped like the first of those."""
         self._read_joint_stream()
+        present = [agent for agent in self._parts if agent is not JOINT]
         items, infos = {}, {}
-        for agent in self._parts:
-            if agent is not JOINT:
-                items[agent], infos[agent] = self._laid_out(agent)
+        for agent in present if agents is None else agents:
+            like = agent if agent in self._parts else present[0]
+            items[agent], infos[agent] = self._laid_out(like, is_absent=agent not in self._parts)
         return items, infos
 
     def _read_joint_stream(self) -> None:
@@ -68,16 +72,16 @@ class RolloutLog:
 
     def _spread(self, nest: Any, cells: tuple[Array, Array], filler: int = 0) -> Any:
         def spread(values: Array) -> Array:
-            grid = np.zeros(self._shape + values.shape[1:], values.dtype)
-            if filler or values.dtype == object:
-                grid[...] = filler or b""
+            grid = np.full(self._shape + values.shape[1:], filler, values.dtype)
             grid[cells] = values
             return grid
 
         return optree.tree_map(spread, nest)
 
-    def _laid_out(self, agent: Hashable) -> tuple[Transition, RolloutInfo]:
+    def _laid_out(self, agent: Hashable, is_absent: bool) -> tuple[Transition, RolloutInfo]:
         (block, outcomes), spec = self._actions(agent), self._copies.specs[agent]
+        if is_absent:
+            block, outcomes = block.take(slice(0)), outcomes[:0]
         rows, lanes = block.layout.unflatten(block.leaves), block.row_info["lane"]
         zero = self._column_of_step_zero[np.searchsorted(self._episodes, block.row_info["episode"])]
         columns = zero + block.row_info["step"]
@@ -130,10 +134,9 @@ def _allow_everything(observation: Any, spec: AgentSpec, where: Array) -> None:
         leaves[name][where] = values
 
 
-def stacked(
-    items: dict[Hashable, Transition], infos: dict[Hashable, RolloutInfo], log: RolloutLog
-) -> tuple[Transition, RolloutInfo]:
+def stacked(log: RolloutLog, agents: list[Hashable]) -> tuple[Transition, RolloutInfo]:
     """Agents that move together share the state. In turns, each has its own moments."""
+    items, infos = log.by_agent(agents)
     (first, layout), *others = ((agent, Layout.of(one, 2)) for agent, one in items.items())
     for agent, other in others:
         if difference := layout.difference(other):

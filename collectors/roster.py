@@ -62,14 +62,17 @@ class Roster:
             reported = self.policy.reported(agent)
             with bound.naming(agent):
                 info = infos.union(reported if maker is None else [maker.info, *reported])
-            is_random = self.policy.players[agent].policy is None
-            self._observers.note_policy(agent, spec if is_random else None, maker is None)
         if maker is None:
             self.tick_bytes += self._copies.size * spec.dtype.itemsize
-        if maker is None or info is not maker.info:
             self.recorder.declare(agent, spec, info, is_recorded)
+        elif info is not maker.info:
+            self.recorder.widen(agent, spec, info)
         if agent is not JOINT:
             self.policy.store(agent, info)
+            if self.policy.players[agent].policy is not None:
+                self._observers.always_random.pop(agent, None)
+            elif maker is None:
+                self._observers.always_random[agent] = spec
 
     def _leavers(self, tick: Tick) -> list[Hashable]:
         left = []
@@ -98,6 +101,7 @@ class Roster:
         for agent in self._gone:
             self.tick_bytes -= self._copies.size * self._copies.specs[agent].dtype.itemsize
             self.recorder.forget(agent)
+            self._observers.always_random.pop(agent, None)
         self._gone.clear()
 
     def assign(self, assignment: Assignment) -> None:
@@ -108,11 +112,16 @@ class Roster:
             for agent, player in self.policy.players.items()
             if bound.identity(assignment.of(agent)) != bound.identity(player.policy)
         ]
+        unstarted = {agent: self.policy.players[agent].has_not_acted for agent in changed}
         try:
             self._seat_again(changed, assignment)
         except Exception:
-            self._seat_again(changed, before)
+            self._seat_again(changed, before)  # Each gets its own seat back, with its state.
+            for agent in changed:
+                self.policy.players[agent].has_not_acted = unstarted[agent]
             raise
+        for agent in changed:
+            self.policy.take_over(agent)
 
     def _seat_again(self, agents: list[Hashable], assignment: Assignment) -> None:
         self.policy.assignment = assignment
@@ -121,4 +130,3 @@ class Roster:
                 self.policy.remove(agent)
         for agent in agents:  # One by one, so that each call can be used without the others.
             self._admit([agent])
-            self.policy.take_over(agent)

@@ -6,7 +6,7 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.batch import DISCOUNT, REWARD, STEP_TYPE
 from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec, under_way
-from trajectory_tools.collectors.policies import infos
+from trajectory_tools.collectors.policies import infos, uniform
 from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, ROW_INFO, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
@@ -72,14 +72,17 @@ class RowMaker:
         self._carried = False  # Whether the log starts with steps from before the last join.
         self._forget()
 
-    def continue_from(self, other: "RowMaker") -> None:
+    def continue_from(self, other: "RowMaker", was_random: bool) -> None:
         """Takes over the open episodes of a maker whose info has fewer fields."""
         self._sums, self._upcoming, self._carried = other._sums, other._upcoming, other._carried
-        count, unknown = self.action_leaves, np.full(self._copies, np.nan)
+        count = self.action_leaves
         for raw, choice in zip(other._steps, other._choices):
-            action = choice[:count]
-            info = infos.completed(choice[count:], other.info, self.info, action, lambda: unknown)
-            self.log(np.frombuffer(raw, self._spec.dtype), action + info)
+            records, action = np.frombuffer(raw, self._spec.dtype), choice[:count]
+            log_prob = np.full(self._copies, np.nan)
+            if was_random:
+                log_prob = uniform.log_prob(self._spec, records, action)
+            info = infos.completed(choice[count:], other.info, self.info, action, log_prob.view)
+            self.log(records, action + info)
 
     def cut(self, first_episode: int) -> Block:
         """Drops the actions whose outcome will never be seen.

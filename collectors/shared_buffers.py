@@ -1,16 +1,15 @@
 """Lets policies that record different things write into one buffer, as a random warm-up does."""
 
 import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import MASK, AgentSpec
-from trajectory_tools.collectors.policies import infos, uniform
+from trajectory_tools.collectors.policies import uniform
 from trajectory_tools.schema import recorded
 from trajectory_tools.schema.rows import Block
-from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store
 
@@ -45,35 +44,18 @@ def _reconciled(store: Store, ring: Ring, block: Block, if_random: AgentSpec | N
     wide = recorded.joined(ring.layout, block.layout)
     if wide is None:
         return block
-    stored, given = recorded.entries(ring.layout), recorded.entries(block.layout)
-    if given.keys() - stored.keys():
+    if wide.difference(ring.layout):
         spec, stop = _RANDOM_ROWS.get(ring.index, (None, 0))
         masks = ["observation"] if spec is not None and spec.mask_fields else []
         needed = ring.layout.only("action", *masks)
 
-        def added(ids: Array) -> dict[str, Array]:
-            rows = ring.read(ids, needed)
-            return _stand_ins(
-                rows, wide, stored, lambda: np.where(ids < stop, _log_probs(rows, spec), np.nan)
-            )
+        def log_probs(ids: Array) -> Array:
+            return np.where(ids < stop, _log_probs(ring.read(ids, needed), spec), np.nan)
 
-        store.widen(wide, added)
+        store.widen(wide, log_probs)
     leaves = dict(zip(block.layout.names, block.leaves))
-    leaves |= _stand_ins(block, wide, given, lambda: _log_probs(block, if_random))
+    leaves |= recorded.stand_ins(block, block.layout, wide, lambda: _log_probs(block, if_random))
     return block._replace(layout=wide, leaves=[leaves[name] for name in wide.names])
-
-
-def _stand_ins(
-    rows: Block, wide: Layout, present: dict[str, object], log_prob: Callable[[], Array]
-) -> dict[str, Array]:
-    """By name, the fields of `wide` whose entries of `policy_info` are not `present`."""
-    action = [rows.leaves[field] for field in rows.layout.under("action")]
-    found: dict[str, Array] = {}
-    for key in wide.spec.policy_info.keys() - present.keys():
-        fields = wide.under("policy_info", key)
-        values = infos.stand_in(key, [wide.specs[field] for field in fields], action, log_prob)
-        found |= {wide.names[field]: value for field, value in zip(fields, values)}
-    return found
 
 
 def _log_probs(rows: Block, if_random: AgentSpec | None) -> Array:

@@ -25,7 +25,6 @@ COPIES, ROLLOUT_LENGTH, SEQUENCE_LENGTH, BATCH_SIZE, EPOCHS = 32, 32, 4, 64, 4
 GAMMA, LAMBDA, CLIP, ENTROPY_BONUS, LEARNING_RATE = 0.9, 0.8, 0.2, 0.01, 2e-3
 OBSERVATION_SIZE, GLOBAL_STATE_SIZE, ACTIONS, MEMORY_SIZE = 18, 54, 5, 64
 STEPS_A_ROUND, ROUNDS_A_CHECKPOINT = COPIES * ROLLOUT_LENGTH, 10
-FIRST = 0  # The step type that starts an episode.
 
 
 def actor_network():
@@ -49,7 +48,8 @@ def unroll(actor, sequences):
     memory = tf.reshape(sequences.action_step.info["state"][:, 0], (-1, MEMORY_SIZE))
     logits = []
     for time in range(SEQUENCE_LENGTH):
-        memory = tf.where(tf.reshape(step_types[:, time], (-1, 1)) == FIRST, 0.0, memory)
+        starts = tf.reshape(step_types[:, time], (-1, 1)) == tt.StepType.FIRST
+        memory = tf.where(starts, 0.0, memory)
         scores, memory = actor([tf.reshape(observations[:, time], (-1, OBSERVATION_SIZE)), memory])
         logits.append(tf.reshape(scores, (-1, observations.shape[2], ACTIONS)))
     return tf.stack(logits, axis=1)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trajectory_tools.buffers.agent_buffers import AgentBuffers
     from trajectory_tools.buffers.replay_buffer import ReplayBuffer
     from trajectory_tools.formats.tfrecord.writer import TFRecordWriter
+    from trajectory_tools.schema.rows import StepType
     from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Trajectory, Transition
     from trajectory_tools.sources.arrays import from_arrays
     from trajectory_tools.sources.constructors import from_transitions
@@ -41,6 +42,7 @@ else:
             "analysis.checks": ["Problem", "check"],
             "collectors": ["collectors"],
             "datasets": ["datasets"],
+            "schema.rows": ["StepType"],
             "schema.trajectories": ["PolicyStep", "TimeStep", "Trajectory", "Transition"],
             "sources.arrays": ["from_arrays"],
             "sources.constructors": ["from_transitions"],
@@ -83,6 +85,7 @@ __all__ = [
     "ReplayBuffer",
     "Rollouts",
     "Sequences",
+    "StepType",
     "Steps",
     "TFRecordWriter",
     "TimeStep",

@@ -66,6 +66,21 @@ class Environment:
         """As many copies again, which share no environment object with these."""
         return Environment(functools.partial(self.make_copies, in_use=self.copies.local_envs()))
 
+    def check_stand_in(self, other: "Environment") -> None:
+        """Refuses copies that the policies of these cannot be evaluated in."""
+        in_use = {id(env) for env in self.copies.local_envs()}
+        if other is self or any(id(env) in in_use for env in other.copies.local_envs()):
+            raise ValueError(
+                "evaluating in the driver's own env would cut its episodes. Omit env=."
+            )
+        for agent in set(self.agents) & set(other.agents):
+            ours, theirs = self.copies.specs[agent], other.copies.specs[agent]
+            for part in ("observation", "action"):
+                if difference := getattr(ours, part).difference(getattr(theirs, part)):
+                    raise ValueError(
+                        f"agent {agent!r} has another {part} in this env: {difference}"
+                    )
+
     def sync_twin(self, twin: "Environment") -> None:
         """Gives a twin the running statistics of these copies' normalising wrappers, frozen."""
         twin.copies.freeze_statistics(self.copies.statistics())

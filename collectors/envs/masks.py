@@ -102,6 +102,10 @@ def _read(part: _Part, records: Array) -> Array:
     entries = (columns[0] if len(columns) == 1 else np.hstack(columns))[:, part.columns]
     if part.is_binary:
         return np.stack([entries != 1, entries != 0], axis=-1).reshape(len(records), -1)
+    if entries.dtype.kind == "f" and (entries < 0).any():
+        raise ValueError(
+            f"expected an action mask of 1 for legal and 0 for illegal, found {entries.min()}"
+        )
     allowed: Array = entries != 0
     return allowed
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import difflib
 import functools
 import importlib
 import pickle
@@ -41,10 +42,12 @@ def factory_for_id(name: str) -> Callable[..., Any]:
             return functools.partial(gymnasium.make, name)
     if factory := _pettingzoo_factory(name):
         return factory
+    if near := _near_pettingzoo_ids(name):
+        raise ValueError(f"there is no environment {name!r}. PettingZoo has the id {near[0]!r}.")
     if re.fullmatch(r"\w+_v\d+", name):
         raise ValueError(
-            f"name a PettingZoo environment by its whole id or module, such as 'classic/{name}' or "
-            f"'mpe2.{name}'"
+            "name a PettingZoo environment by its whole id or module, as in 'classic/chess-v6', "
+            f"'mpe/simple_spread-v4' or 'mpe2.simple_spread_v4'; found {name!r}"
         )
     try:
         return functools.partial(gymnasium.make, gymnasium.spec(name))
@@ -86,6 +89,14 @@ def _pettingzoo_factory(name: str) -> Callable[..., Any] | None:
     if wrong_version is not None:
         raise wrong_version
     return None
+
+
+def _near_pettingzoo_ids(name: str) -> list[str]:
+    import pettingzoo
+
+    by_name = {key.rpartition("/")[2]: key for key in getattr(pettingzoo, "aec_registry", ())}
+    near = difflib.get_close_matches(name.rpartition("/")[2], by_name, cutoff=0.85)
+    return [by_name[one] for one in near]
 
 
 def _portable(spec: Any) -> Any:

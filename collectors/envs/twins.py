@@ -102,22 +102,24 @@ class _Frozen:
         pass
 
 
-def statistics(env: Any) -> list[Any]:
+def statistics(env: Any) -> list[tuple[str, Any]]:
     return [
-        holder.env.get_attr(name) if isinstance(holder, _Members) else getattr(holder, name)
+        (name, holder.env.get_attr(name) if isinstance(holder, _Members) else getattr(holder, name))
         for holder, name in _holders(env)
     ]
 
 
-def freeze_statistics(env: Any, given: list[Any]) -> None:
+def freeze_statistics(env: Any, given: list[tuple[str, Any]]) -> None:
     """Replaces the environment's running statistics with another's, which it then leaves alone."""
     holders = list(_holders(env))
-    if len(holders) != len(given):
+    if all(name != "return_rms" for _, name in holders):  # It may report the raw rewards.
+        given = [(name, values) for name, values in given if name != "return_rms"]
+    if [name for _, name in holders] != [name for name, _ in given]:
         raise ValueError(
             f"the environment for evaluation keeps {len(holders)} running statistics, and the one "
             f"for training {len(given)}. Give both the same normalising wrappers."
         )
-    for (holder, name), values in zip(holders, given):
+    for (holder, name), (_, values) in zip(holders, given):
         if isinstance(holder, _Members):
             holder.freeze(name, values)
         elif "RunningMeanStd" in class_names(values) or isinstance(values, _Frozen):
@@ -125,5 +127,5 @@ def freeze_statistics(env: Any, given: list[Any]) -> None:
         else:
             raise ValueError(
                 f"the {name} of {type(holder).__name__} is not a RunningMeanStd, so it cannot be "
-                "frozen for evaluation. Pass evaluate(env=...) an environment with it frozen."
+                "frozen for evaluation. Evaluate with a driver of its own, with it frozen."
             )

@@ -26,6 +26,8 @@ def bind(
         return stock.bind(policy, spec, size, random)
     if hasattr(policy, "collect_policy"):
         raise TypeError("expected a policy, found an agent. Pass its collect_policy or its policy.")
+    if isinstance(policy, list | tuple):
+        raise TypeError("expected a policy, found a list. Give a dict by agent, or a Pool.")
     if not callable(policy):
         raise TypeError(
             f"expected a policy, or None for random actions, found {policy!r}. The driver's "

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trajectory_tools.collectors.ancestry import class_names
 from trajectory_tools.collectors.policies import contents
+from trajectory_tools.collectors.policies.outputs import describe
 from trajectory_tools.collectors.policies.rewriting import inlined
 from trajectory_tools.schema import nests
 
@@ -45,30 +46,60 @@ def call(model: Any, observation: Any, state: Any, is_traced: bool) -> Any:
         return model(observation)
     if "Functional" in class_names(model):
         return model(_as_inputs(model.input, observation, state))
-    if contents.is_module(model) and hasattr(model, "call") and not _takes_state(model.call):
-        return model([observation, state])
-    return model(observation, state)
+    if not (contents.is_module(model) and hasattr(model, "call")):
+        return model(observation, state)
+    _, *parameters = inspect.signature(model.call).parameters
+    if "state" in parameters:
+        return model(observation, state=state)
+    if parameters and parameters[0] not in ("training", "mask", "kwargs"):
+        return model(observation, state)
+    return model([observation, state])
 
 
-def _takes_state(call: Callable[..., object]) -> bool:
-    parameters = list(inspect.signature(call).parameters)
-    return len(parameters) > 1 and parameters[1] not in ("training", "mask", "kwargs")
+def what_was_given(observation: Any, state: Any) -> str:
+    """For the error of a model that does not take it."""
+    given = f"The policy was given one step of each observation, {describe(observation)}"
+    if state is None:
+        return f"{given}. A recurrent model also needs initial_state=."
+    return f"{given}, and the state {describe(state)}. initial_state has no batch axis."
 
 
 def _as_inputs(inputs: Any, observation: Any, state: Any) -> Any:
     """A functional model takes both in one structure: the state last, or under "state"."""
     if isinstance(inputs, Mapping) and "state" in inputs:
-        others = [key for key in inputs if key != "state"]
-        if not isinstance(observation, Mapping) or not set(others) <= set(observation):
-            observation = dict.fromkeys(others[:1], observation)
-        return {key: state if key == "state" else observation.get(key) for key in inputs}
-    leaves = [leaf for _, leaf in nests.walk((observation, state))]
-    if not isinstance(inputs, list | tuple) or len(tf.nest.flatten(inputs)) != len(leaves):
+        others = {key: symbol for key, symbol in inputs.items() if key != "state"}
+        return {**_observed(others, observation), "state": state}
+    symbols = tf.nest.flatten(inputs) if isinstance(inputs, list | tuple) else []
+    states = [leaf for _, leaf in nests.walk(state)]
+    seen, carried = symbols[: -len(states)], [symbol.name for symbol in symbols[-len(states) :]]
+    keys = observation if isinstance(observation, Mapping) else ()
+    if not seen or any(name.startswith("obs") or name in keys for name in carried):
         raise ValueError(
-            "a recurrent Keras model needs the inputs [observation, state], or a dict with the "
-            f'key "state". Those are {len(leaves)} arrays, and it takes {inputs}.'
+            "a recurrent Keras model needs the inputs [observation, state], in that order, or a "
+            f'dict with the key "state". The state has {len(states)} arrays, and it takes {inputs}.'
         )
-    return tf.nest.pack_sequence_as(inputs, leaves)
+    if isinstance(inputs[0], Mapping):
+        leaves = tf.nest.flatten(_observed(inputs[0], observation))
+    elif isinstance(observation, Mapping):
+        by_name = _observed({symbol.name: symbol for symbol in seen}, observation)
+        leaves = tf.nest.flatten(list(by_name.values()))
+    else:
+        leaves = tf.nest.flatten(observation)
+    return tf.nest.pack_sequence_as(inputs, leaves + states)
+
+
+def _observed(inputs: Mapping[str, Any], observation: Any) -> dict[str, Any]:
+    """The part of the observation for each input, by name."""
+    if isinstance(observation, Mapping) and inputs.keys() <= observation.keys():
+        return {name: observation[name] for name in inputs}
+    (name, symbol), *others = inputs.items()
+    if others or len(tf.nest.flatten(symbol)) != len(tf.nest.flatten(observation)):
+        found = list(observation) if isinstance(observation, Mapping) else "one array"
+        raise ValueError(
+            f"the model's inputs are {list(inputs)}, and the observation has {found}. Name each "
+            "input after the field that it takes."
+        )
+    return {name: observation}
 
 
 def as_arrays(result: Any) -> Any:
@@ -88,9 +119,12 @@ def _as_array(_: nests.Path, value: Any) -> Any:
     if isinstance(value, list):
         return as_arrays(value)
     if hasattr(value, "sample"):  # A distribution.
+        if not isinstance(getattr(value, "dtype", None), tf.DType):
+            raise ValueError("only TensorFlow's distributions are known. Return its parameters.")
         return value
     if hasattr(value, "detach"):  # PyTorch's.
         value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() else value
     return np.asarray(value)
 
 

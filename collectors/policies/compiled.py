@@ -13,9 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge import internals
-from trajectory_tools.collectors.policies import contents, determinism
+from trajectory_tools.collectors.policies import determinism
 from trajectory_tools.collectors.policies.bound import BoundPolicy, naming
+from trajectory_tools.collectors.policies.contents import Part
 from trajectory_tools.collectors.policies.rewriting import RANDOM_OPS, seeded
+from trajectory_tools.collectors.policies.watch import Watch, tracing
 from trajectory_tools.schema.specs import Array
 
 _SEED_BYTES = 8
@@ -57,7 +59,7 @@ class CompiledCall:
         self._policies, self._deterministic, self._jit = policies, deterministic, jit
         self._call: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._outputs: list[list[_Output]] = []
-        self._watch, self._retraces = contents.Watch([]), 0
+        self._watch, self._retraces = Watch([]), 0
 
     @property
     def is_traced(self) -> bool:
@@ -103,18 +105,10 @@ class CompiledCall:
             self._call = call  # Only once it is known to work.
             return result
 
-        models = [policy.traced for policy in self._policies]
-        before, result = contents.Watch(_parts(models)), None
         if self._jit is None:
             with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                result = attempt(True)
-        if result is None:  # Some op has no XLA form; real faults recur here.
-            result = attempt(bool(self._jit))
-        self._watch = contents.Watch(_parts(models))
-        self._watch.forget(
-            before.changes()
-        )  # What a call itself changes, such as a count of calls.
-        return result
+                return attempt(True)
+        return attempt(bool(self._jit))  # Some op has no XLA form; real faults recur here.
 
     def _trace(self, raw: tf.Tensor, inputs: list[list[Array]]) -> tf.Tensor:
         sizes = [array.nbytes for arrays in inputs for array in arrays]
@@ -122,23 +116,21 @@ class CompiledCall:
         seed = _typed(next(pieces), np.dtype(np.uint64), ())
         arguments = [[_unpack(next(pieces), array) for array in arrays] for arrays in inputs]
         with seeded(seed):
-            results = []
+            results, watched = [], list[Part]()
             for agent, policy, tensors in zip(self._agents, self._policies, arguments):
-                with naming(agent):
+                with naming(agent), tracing(policy.traced, watched):
                     results.append(self._trace_one(policy, tensors, seed))
+        self._watch = Watch(watched)
         packed, self._outputs = _pack(results)
         return packed
 
     def _trace_one(self, policy: BoundPolicy, tensors: list[Any], seed: tf.Tensor) -> list[Any]:
         assert policy.graph is not None
-        outputs = [*map(tf.convert_to_tensor, policy.graph(tensors, self._deterministic))]
+        with determinism.RandomSources(policy.traced).unused(determinism.FROZEN):
+            outputs = [*map(tf.convert_to_tensor, policy.graph(tensors, self._deterministic))]
         if self._deterministic and not policy.is_baseline:
             policy.is_always_random = determinism.is_random(outputs, seed)
         return outputs
-
-
-def _parts(models: list[object]) -> list[contents.Part]:
-    return [part for i, one in enumerate(models) for part in contents.parts(one, f"policy {i}")]
 
 
 def _pack(results: list[list[Any]]) -> tuple[tf.Tensor, list[list[_Output]]]:

@@ -1,12 +1,13 @@
-"""What a policy is made of, and whether any of it has changed.
+"""What a policy is made of: all that calling it can read.
 
-A trace, like a pickle, copies the Python values that a policy reads. Nothing tells the copy when
-one changes, so they are listed here and compared.
+A trace, like a pickle, copies the Python values that a policy reads, and nothing tells the copy
+when one changes. This list lets `watch.py` notice. It only ever leads to a new trace or an error.
 """
 
+import collections
+import dis
 import functools
 import inspect
-import numbers
 import operator
 import sys
 import types
@@ -19,13 +20,15 @@ import tensorflow as tf
 from trajectory_tools.collectors import tf_agents_internals
 from trajectory_tools.collectors.policies.bound import Policy
 
+MOST_ENTRIES = 256  # Of a list or dict. A longer one is data, and only its length is compared.
+GONE = object()
+CONTAINERS = (list, tuple, collections.deque, Mapping)
+
 _LIBRARIES = {"keras", "tf_keras", "tensorflow", "tensorflow_probability", "tf_agents", "numpy"}
 _LIBRARIES |= {"torch", "jax", "gymnasium", "trajectory_tools", *sys.stdlib_module_names}
-_ENTRY_POINTS = {"__call__", "call", "_action", "_distribution", "_get_initial_state"}
+_ENTRY_POINTS = ("__call__", "call", "forward", "_action", "_distribution", "_get_initial_state")
 _MOST_DEPTH = 24
-_MOST_ENTRIES = 256  # Of a list or dict. A longer one is data, and is compared by identity.
-_MOST_COMPARED = 1 << 22  # Likewise, the bytes of an array.
-_GONE = object()
+_Children = Iterator[tuple[Any, Callable[[], Any]]]
 
 
 class Part(NamedTuple):
@@ -34,151 +37,166 @@ class Part(NamedTuple):
     owner: Any
     read: Callable[[], Any]  # What stands in its place now.
 
+    def current(self) -> Any:
+        try:
+            return self.read()
+        except Exception:  # It has been deleted, or is a property that fails.
+            return GONE
+
 
 def is_variable(value: object) -> bool:
-    return hasattr(value, "assign") and hasattr(value, "numpy") and not isinstance(value, type)
+    return hasattr(type(value), "assign") and hasattr(type(value), "numpy")
 
 
 def is_module(value: object) -> bool:
     """A layer, a model, a TF-Agents policy, or any `tf.Module`."""
+    if isinstance(value, CONTAINERS):  # Those that a module wraps have weights too.
+        return False
     return isinstance(value, tf.Module) or hasattr(type(value), "non_trainable_weights")
 
 
 def parts(root: Any, name: str = "policy") -> list[Part]:
-    """The object, and all that calling it can read: attributes, entries, closures and globals."""
-    found = [Part(name, root, None, lambda: root)]
-    seen, names = set(), set(_ENTRY_POINTS)
+    return Contents(root, name).parts
 
-    def visit(node: Any, path: str, depth: int) -> None:
-        if id(node) in seen or depth > _MOST_DEPTH:
+
+class Contents:
+    """An object with its entries, closures and globals, and the attributes that its code names."""
+
+    def __init__(self, root: Any, name: str = "policy") -> None:
+        self.attributes = set(_ENTRY_POINTS)
+        self.reads = collections.Counter[str]()  # Of each name, less the writes.
+        self._functions: set[Any] = set()
+        known = 0
+        while known != len(self.attributes):  # Code that is found later may name more of an object.
+            known, self._seen = len(self.attributes), set[int]()
+            self.parts = [Part(name, root, None, lambda: root)]
+            self._visit(root, name, 0)
+
+    def _visit(self, node: Any, path: str, depth: int) -> None:
+        if id(node) in self._seen or depth > _MOST_DEPTH:
             return
-        seen.add(id(node))
-        for key, read in _children(node, names):
-            value = _current(read)
-            if value is not _GONE:
-                found.append(Part(f"{path}/{key}", value, node, read))
-                visit(value, f"{path}/{key}", depth + 1)
+        self._seen.add(id(node))
+        for key, read in self._children(node):
+            part = Part(f"{path}/{key}", None, node, read)
+            if (value := part.current()) is not GONE:
+                self.parts.append(part._replace(value=value))
+                self._visit(value, part.path, depth + 1)
 
-    visit(root, name, 0)
-    return found
+    def _children(self, node: Any) -> _Children:
+        if isinstance(node, int | float | str | np.ndarray | None) or is_variable(node):
+            return
+        if isinstance(node, tf.Tensor):
+            return
+        if isinstance(node, CONTAINERS):
+            if len(node) <= MOST_ENTRIES:
+                yield from _entries(node, node if isinstance(node, Mapping) else range(len(node)))
+        elif inspect.isfunction(node):
+            yield from self._used_by(node)
+        elif inspect.ismethod(node):
+            yield "function", lambda: node.__func__
+            yield "self", lambda: node.__self__
+        elif isinstance(node, functools.partial):
+            yield from _entries([node.func, node.args, node.keywords], range(3))
+        elif isinstance(node, type | types.ModuleType):
+            if not _is_from_library(node):
+                yield from _entries(vars(node), sorted(self.attributes & vars(node).keys()))
+        elif hasattr(type(node), "python_function"):
+            function = node.python_function
+            yield "function", lambda: function
+        elif isinstance(node, Policy):
+            yield from _entries(vars(node), vars(node))
+        else:
+            yield from self._attributes_of(node)
 
+    def _used_by(self, function: Any) -> _Children:
+        if _is_from_library(function):
+            yield from _entries(vars(function), vars(function).keys() & {"__wrapped__"})
+            return
+        loaded = _names_in(function.__code__)
+        if function not in self._functions:
+            self._functions.add(function)
+            self.attributes |= loaded.attributes
+            self.reads.update(loaded.reads)
+        yield from _entries(
+            function.__globals__, sorted(loaded.globals & function.__globals__.keys())
+        )
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            yield name, functools.partial(getattr, cell, "cell_contents")
+        yield from _entries([function.__defaults__, function.__kwdefaults__], range(2))
 
-def _current(read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except (LookupError, ValueError):  # Deleted, or a cell that is not yet assigned.
-        return _GONE
-
-
-def _is_from_library(definition: object) -> bool:
-    return str(getattr(definition, "__module__", "")).partition(".")[0] in _LIBRARIES
-
-
-_Children = Iterator[tuple[Any, Callable[[], Any]]]
+    def _attributes_of(self, node: Any) -> _Children:
+        own = getattr(node, "__dict__", {})
+        names = self.attributes & own.keys()
+        if is_module(node):
+            names |= {name for name, value in own.items() if _is_setting(node, name, value)}
+        yield from _entries(own, sorted(names - {tf_agents_internals.strength_attribute(node)}))
+        members = {
+            name: (vars(base)[name], _is_from_library(base))
+            for base in reversed(type(node).__mro__)
+            for name in sorted(self.attributes & vars(base).keys() - own.keys())
+        }
+        for name, (member, is_librarys) in members.items():
+            code = (
+                member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+            )
+            read = functools.partial(getattr, node, name)
+            if not is_librarys and (callable(code) or hasattr(type(code), "python_function")):
+                yield from _entries({name: code}, [name])
+            elif not is_librarys or (not is_module(node) and _is_steady(member, read)):
+                yield name, read
 
 
 def _entries(container: Any, keys: Iterable[Any]) -> _Children:
     return ((key, functools.partial(operator.getitem, container, key)) for key in list(keys))
 
 
-def _children(node: Any, names: set[str]) -> _Children:
-    """`names` gathers the names that the user's code mentions. Other attributes are not read."""
-    if is_variable(node) or tf.is_tensor(node):
-        return
-    if isinstance(node, list | tuple | Mapping):
-        if len(node) <= _MOST_ENTRIES:
-            yield from _entries(node, node if isinstance(node, Mapping) else range(len(node)))
-    elif inspect.isfunction(node):
-        yield from _used_by(node, names)
-    elif inspect.ismethod(node):
-        yield from _entries(
-            {"function": node.__func__, "self": node.__self__}, ["function", "self"]
-        )
-    elif isinstance(node, functools.partial):
-        yield from _entries([node.func, node.args, node.keywords], range(3))
-    elif isinstance(node, type | types.ModuleType):
-        return
-    elif hasattr(type(node), "python_function"):
-        yield from _entries({"function": node.python_function}, ["function"])
-    elif isinstance(node, Policy):
-        yield from _entries(vars(node), vars(node))
-    elif hasattr(node, "__dict__"):
-        yield from _attributes(node, names)
+def _is_from_library(definition: Any) -> bool:
+    if isinstance(definition, types.ModuleType):
+        is_installed = "-packages" in str(vars(definition).get("__file__"))
+        return is_installed or definition.__name__.partition(".")[0] in _LIBRARIES
+    return str(getattr(definition, "__module__", "")).partition(".")[0] in _LIBRARIES
 
 
-def _used_by(function: Any, names: set[str]) -> _Children:
-    if not _is_from_library(function):
-        mentioned = set(_mentioned(function.__code__))
-        names |= mentioned
-        yield from _entries(function.__globals__, sorted(mentioned & function.__globals__.keys()))
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            yield name, functools.partial(getattr, cell, "cell_contents")
-        yield from _entries([function.__defaults__, function.__kwdefaults__], range(2))
-    elif hasattr(function, "__wrapped__"):
-        yield from _entries(vars(function), ["__wrapped__"])
+def _is_steady(member: Any, read: Callable[[], Any]) -> bool:
+    """Whether it is a property such as `driver.steps`, and not one that makes a new object."""
+    if not isinstance(member, property):
+        return False
+    part = Part("", None, None, read)
+    return part.current() is part.current()
 
 
-def _mentioned(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _mentioned(constant)
-
-
-def _attributes(node: Any, names: set[str]) -> _Children:
-    members = {
-        name: getattr(member, "fget", member)
-        for base in reversed(type(node).__mro__)
-        if not _is_from_library(base)
-        for name, member in vars(base).items()
-    }
-    is_users = bool(members) or isinstance(node, types.SimpleNamespace)
-    while due := sorted(names & members.keys()):  # Each method may mention further ones.
-        yield from _entries({name: members.pop(name) for name in due}, due)
-    kept = [
-        name
-        for name, value in vars(node).items()
-        if (is_users and name in names) or (is_module(node) and _shapes_outputs(value))
-    ]
-    scheduled = tf_agents_internals.strength_attribute(node)
-    yield from _entries(vars(node), [name for name in kept if name != scheduled])
-
-
-def _shapes_outputs(value: Any) -> bool:
+def _is_setting(module: Any, name: str, value: Any) -> bool:
     """Tells a library's settings and sublayers from its bookkeeping."""
     if isinstance(value, list | tuple):
         return bool(value) and (isinstance(value[0], float) or is_module(value[0]))
-    if inspect.isfunction(value):
-        return not _is_from_library(value)
-    is_constant = tf.is_tensor(value) and hasattr(value, "numpy") and not is_variable(value)
+    if isinstance(value, int) or inspect.isfunction(value):
+        is_users = inspect.isfunction(value) and not _is_from_library(value)
+        return is_users or not (name.startswith("_") or hasattr(type(module), "fit"))
+    is_constant = isinstance(value, tf.Tensor) and hasattr(value, "numpy")
     is_table = hasattr(type(value), "resource_handle")
     return is_constant or is_table or is_module(value) or isinstance(value, float | np.ndarray)
 
 
-class Watch:
-    """Remembers the values of some parts as they are now."""
-
-    def __init__(self, watched: Iterable[Part]) -> None:
-        self._known = [(part, _snapshot(part.value)) for part in watched]
-
-    def changes(self) -> list[Part]:
-        return [part for part, old in self._known if not _is_same(part, old)]
-
-    def forget(self, forgotten: list[Part]) -> None:
-        paths = {part.path for part in forgotten}
-        self._known = [known for known in self._known if known[0].path not in paths]
+class _Names(NamedTuple):
+    globals: set[str]
+    attributes: set[str]
+    reads: collections.Counter[str]
 
 
-def _snapshot(value: Any) -> bytes | None:
-    if isinstance(value, np.ndarray) and value.nbytes <= _MOST_COMPARED:
-        return value.tobytes()
-    return None
-
-
-def _is_same(part: Part, snapshot: bytes | None) -> bool:
-    value = _current(part.read)
-    if snapshot is not None:
-        return _snapshot(value) == snapshot
-    if value is part.value:
-        return True
-    return isinstance(value, numbers.Number | str) and bool(np.all(value == part.value))
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> _Names:
+    names = _Names(set(), set(), collections.Counter())
+    for instruction in dis.get_instructions(code):
+        kind, name = instruction.opname, instruction.argval
+        if kind == "LOAD_GLOBAL":
+            names.globals.add(name)
+        elif kind in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            names.attributes.add(name)
+        if kind in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF"):
+            names.reads[name] += 1
+        elif kind in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
+            names.reads[name] -= 1
+    for inner in filter(inspect.iscode, code.co_consts):
+        for ours, theirs in zip(names, _names_in(inner)):
+            ours.update(theirs)  # type: ignore[attr-defined]
+    return names

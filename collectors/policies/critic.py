@@ -14,7 +14,7 @@ from trajectory_tools.collectors.policies.models import (
     ModelPolicy,
     Reading,
 )
-from trajectory_tools.collectors.policies.origins import Origin, origin_of
+from trajectory_tools.collectors.policies.origins import Origin
 from trajectory_tools.collectors.policies.outputs import Sorted
 from trajectory_tools.schema.specs import Array
 
@@ -47,23 +47,24 @@ class Critic(ModelPolicy):
 
     def read(self, result: Sorted, spec: AgentSpec, deterministic: bool) -> Reading:
         named = {key: output for key, output in result.named.items() if key in _MEANINGS}
-        if len(named) == 1:
-            ((meaning, heads),) = named.items()
-        else:
-            meaning, heads = "q_values", result.unnamed or [*result.named.values()]
+        if not named and outputs.width(result.named.get("value")) not in (None, 1):
+            named = {"q_values": result.named["value"]}
+        meaning, heads = next(iter(named.items()), ("q_values", result.unnamed))
         heads = list(heads) if isinstance(heads, list | tuple) else [heads]
-        if len(named) > 1 or len({outputs.describe(head) for head in heads}) != 1:
+        are_alike = len({outputs.describe(head) for head in heads}) == 1
+        if len(named) > 1 or not are_alike or (not named and len(heads) > 1 and result.strange):
             raise ValueError(
-                f"cannot tell which of the outputs {outputs.describe(heads)} holds the values. Say "
-                'so, as in Critic(model, outputs=("q_values", None)).'
+                "cannot tell which of the outputs "
+                f"{outputs.describe([*result.unnamed, *result.named.values()])} holds the values. "
+                'Say so, as in Critic(model, outputs=("q_values", None)).'
             )
         if self.value_range is None:
             return {("q_values", 0): heads[-1]}
-        return {(self._kind_of_atoms(meaning, heads[-1], result.is_declared), 0): heads[-1]}
+        return {(self._kind_of_atoms(meaning, heads[-1], result), 0): heads[-1]}
 
-    def _kind_of_atoms(self, meaning: str, output: Any, is_declared: bool) -> str:
-        origin = origin_of(output, self.model)
-        if meaning != "q_values" and (is_declared or origin != Origin.SOFTMAX):
+    def _kind_of_atoms(self, meaning: str, output: Any, result: Sorted) -> str:
+        origin = result.origin(output)
+        if meaning != "q_values" and (result.is_declared or origin != Origin.SOFTMAX):
             return meaning
         if origin == Origin.SOFTMAX and meaning != "logits":
             return "probabilities"

@@ -1,49 +1,91 @@
 """Finds out whether a policy draws random numbers, where a run has asked that it should not."""
 
 import contextlib
+import functools
+import inspect
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from trajectory_tools.collectors.policies import contents
+from trajectory_tools.bridge import internals
+from trajectory_tools.collectors.ancestry import class_names
+from trajectory_tools.collectors.policies.contents import Contents
 
 REFUSAL = (
     "deterministic=True cannot be honoured: the policy draws random numbers of its own. Pass its "
     "greedy form (for a SavedModel, save agent.policy), return a distribution for an Actor to "
     "draw from, or pass deterministic=False."
 )
+FROZEN = (
+    "the policy draws random numbers in Python, which a compiled policy would do only once. Draw "
+    "with tf.random or use our exploration, or pass compile=False."
+)
+_TORCH_DRAWS = {
+    "sample",
+    "rsample",
+    "multinomial",
+    "bernoulli",
+    "normal",
+    "rand",
+    "randn",
+    "randint",
+}
+_TORCH_DRAWS |= {"rand_like", "randn_like"}
 _RANDOM_WORDS = ("Random", "Multinomial", "TruncatedNormal", "RngReadAndSkip", "StatelessShuffle")
 
 
 class RandomSources:
-    """The generators that a Python function can use: the global ones, and those that it holds."""
+    """The generators that a policy's Python code holds, or reaches through a module."""
 
     def __init__(self, function: object) -> None:
         self._function = function
-        self._generators: list[Any] | None = None
 
-    def _states(self) -> list[Any]:
-        if self._generators is None:
-            kinds = np.random.Generator | np.random.RandomState | random.Random
-            found = [part.value for part in contents.parts(self._function)]
-            found += [getattr(value, "__self__", None) for value in found]
-            found += [value.np_random for value in found if hasattr(type(value), "np_random")]
-            self._generators = [np.random, random, *(v for v in found if isinstance(v, kinds))]
-        return [_state(generator) for generator in self._generators]
+    @functools.cached_property
+    def _generators(self) -> list[Any]:
+        found = Contents(self._function)
+        values = [part.value for part in found.parts]
+        values += [value.__self__ for value in values if inspect.isbuiltin(value)]
+        values += [value.np_random for value in values if "Space" in class_names(value)]
+        modules = {value.__name__: value for value in values if inspect.ismodule(value)}
+        kinds = np.random.Generator | np.random.RandomState | random.Random
+        generators: list[Any] = [value for value in values if isinstance(value, kinds)]
+        if "numpy.random" in modules or ("numpy" in modules and "random" in found.attributes):
+            generators.append(np.random)
+        if "torch" in modules and found.attributes & _TORCH_DRAWS:
+            generators.append(modules["torch"])
+        return generators + ([random] if "random" in modules else [])
+
+    @contextlib.contextmanager
+    def unused(self, refusal: str) -> Iterator[None]:
+        before = list(map(_state, self._generators))
+        yield
+        if list(map(_state, self._generators)) != before:
+            raise ValueError(refusal)
 
     @contextlib.contextmanager
     def unused_if(self, deterministic: bool) -> Iterator[None]:
-        before = self._states() if deterministic else None
-        yield
-        if deterministic and self._states() != before:
+        """For a call that is not traced. It may also draw with TensorFlow."""
+        if not deterministic:
+            yield
+            return
+        kinds: list[str] = []
+        with self.unused(REFUSAL), internals.op_callback(lambda kind, *_, **__: kinds.append(kind)):
+            yield
+        if _any_draws(kinds):
             raise ValueError(REFUSAL)
+
+
+def _any_draws(kinds: Iterable[str]) -> bool:
+    return any(word in str(kind) for kind in kinds for word in _RANDOM_WORDS)
 
 
 def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return repr(generator.bit_generator.state)
+    if hasattr(generator, "get_rng_state"):
+        return generator.get_rng_state().numpy().tobytes()
     if hasattr(generator, "getstate"):
         return generator.getstate()
     _, keys, *position = generator.get_state()
@@ -67,7 +109,7 @@ def is_random(tensors: list[Any], seed: Any) -> bool:
             for node in bodies.pop(called.pop(), ()):
                 kinds.add(node.op)
                 called += _functions_of(node)
-    return seed.op in seen or any(word in kind for kind in kinds for word in _RANDOM_WORDS)
+    return seed.op in seen or _any_draws(kinds)
 
 
 def _functions_of(node: Any) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajectory_tools.schema.specs import Array, Spec
 
-_LOWEST_LEGAL = -1e30
+_LOWEST_LEGAL = -(2.0**100)  # The same in every precision.
 LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -45,21 +45,23 @@ class Categorical(Distribution):
 
     def _below_best(self) -> Array:
         logits = self._logits.astype(np.float64)
-        return logits - logits.max(axis=2, keepdims=True)  # type: ignore[no-any-return]
+        # A stream that does not act may have no legal value.
+        best = logits.max(axis=2, keepdims=True, initial=_LOWEST_LEGAL)
+        return logits - best  # type: ignore[no-any-return]
 
     def choose(self, random: np.random.Generator | None) -> Array:
         logits = self._logits
         if random is not None:
-            logits = logits + random.gumbel(size=logits.shape)
+            logits = self._below_best() + random.gumbel(size=logits.shape)
         chosen: Array = logits.argmax(axis=2).reshape(-1, *self._spec.shape) + self._lowest
         return chosen.astype(self._spec.dtype, copy=False)
 
     def log_prob(self, action: Array) -> Array:
         index = (action.astype(np.int64) - self._lowest).reshape(len(action), -1, 1)
-        with np.errstate(invalid="ignore"):  # A stream that does not act may have no legal value.
-            logits = self._below_best()
+        logits = self._below_best()
         taken = np.take_along_axis(logits, index, axis=2)[..., 0]
-        return total(taken - np.log(np.exp(logits).sum(axis=2)))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return total(taken - np.log(np.exp(logits).sum(axis=2)))
 
 
 class Gaussian(Distribution):

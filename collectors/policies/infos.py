@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.schema.recorded import POOL_INDEX
+from trajectory_tools.schema.recorded import POOL_INDEX, stand_in
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
 NO_INFO = Layout(())
@@ -53,15 +53,3 @@ def _by_entry(leaves: list[Any], info: Layout) -> dict[str, list[Any]]:
     for path, leaf in zip(info.paths, leaves):
         found.setdefault(path[0] if isinstance(info.spec, dict) else "policy", []).append(leaf)
     return found
-
-
-def stand_in(
-    key: str, specs: list[Spec], action: list[Array], log_prob: Callable[[], Array]
-) -> list[Array]:
-    """An entry for the rows of a policy that does not report it."""
-    if key == "raw_action":
-        return action
-    if key == "log_prob":
-        return [log_prob().astype(specs[0].dtype)]
-    filler = -1 if key == POOL_INDEX else 0
-    return [np.full((len(action[0]), *spec.shape), filler, spec.dtype) for spec in specs]

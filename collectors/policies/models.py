@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
-from trajectory_tools.collectors.policies import bound, calling, outputs
+from trajectory_tools.collectors.policies import bound, calling, contents, outputs
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy, Policy
 from trajectory_tools.collectors.policies.calling import Model
 from trajectory_tools.collectors.policies.determinism import RandomSources
@@ -62,6 +62,8 @@ class ModelPolicy(Policy):
             raise TypeError(f"expected a model or a function, found {self.model!r}")
         if callable(self.initial_state):
             raise TypeError("initial_state is one agent's state, such as np.zeros(64)")
+        if isinstance(self.initial_state, list) and np.isscalar(next(iter(self.initial_state), ())):
+            object.__setattr__(self, "initial_state", np.array(self.initial_state))
         calling.refuse_hidden_state(self.model)
         check_padding(self.pad)
         if self.history is not None or self.join_channels:
@@ -70,7 +72,10 @@ class ModelPolicy(Policy):
 
     def identity(self) -> Hashable:
         settings = {**vars(self), "model": id(self.model), "initial_state": None}
-        state = [np.asarray(leaf).tobytes() for _, leaf in nests.walk(self.initial_state)]
+        state = [
+            id(leaf) if contents.is_variable(leaf) else np.asarray(leaf).tobytes()
+            for _, leaf in nests.walk(self.initial_state)
+        ]
         return type(self), repr(settings), *state
 
     def bind(self, spec: AgentSpec, size: int, random: np.random.Generator) -> "BoundModelPolicy":
@@ -103,10 +108,9 @@ class BoundModelPolicy(BoundPolicy):
             np.zeros((size, policy.history or 0, *leaf.shape), leaf.dtype)
             for leaf in spec.observation.specs
         ]
-        initial = nests.map_leaves(_as_state, policy.initial_state)
-        self._state_layout = Layout.of(initial, outer_rank=0)
-        self._initial = self._state_layout.leaves(initial)
-        self._state = [np.repeat(leaf[None], size, axis=0) for leaf in self._initial]
+        self._state_layout = Layout.of(nests.map_leaves(_as_state, policy.initial_state), 0)
+        self._initial = [leaf for _, leaf in nests.walk(policy.initial_state)]
+        self._state = [np.repeat(_as_state(leaf)[None], size, axis=0) for leaf in self._initial]
         if calling.is_tensorflow(policy.model) if policy.compile is None else policy.compile:
             self.graph = self.evaluate
         else:
@@ -147,8 +151,9 @@ class BoundModelPolicy(BoundPolicy):
                 past[acting, -1] = leaf[acting]
             joins = self.policy.join_channels
             leaves = [frames.join_channels(past) if joins else past for past in self._frames]
-        for state, initial in zip(self._state, self._initial):
-            state[bound.starting(steps)] = initial
+        if self._state and (starting := bound.starting(steps)).any():
+            for state, initial in zip(self._state, self._initial):
+                state[starting] = _as_state(initial)  # It may be a variable that is learnt.
         self._seen = leaves + self._state
         return self._seen
 
@@ -157,7 +162,11 @@ class BoundModelPolicy(BoundPolicy):
         policy, count = self.policy, len(self.spec.observation_fields)
         observation = self.spec.observation.unflatten(leaves[:count])
         state = self._state_layout.unflatten(leaves[count:]) if self._initial else None
-        result = calling.call(policy.model, observation, state, self.graph is not None)
+        try:
+            result = calling.call(policy.model, observation, state, self.graph is not None)
+        except Exception as error:
+            error.add_note(calling.what_was_given(observation, state))
+            raise
         if self.graph is None:
             result = calling.as_arrays(result)
         found = outputs.by_meaning(
@@ -179,6 +188,12 @@ class BoundModelPolicy(BoundPolicy):
                 f"expected a next state shaped like initial_state, {expected} after the batch "
                 f"axis, found {outputs.describe(returned)}. initial_state has no batch axis."
             )
+        for leaf, spec in zip(leaves, self._state_layout.specs):
+            if "float" in leaf.dtype.name and spec.dtype.kind != "f":
+                raise ValueError(
+                    f"initial_state is {spec.dtype}, and the next state {leaf.dtype.name}. Give it "
+                    "floats, as np.zeros(n) does."
+                )
         return leaves
 
     def for_acting(self, values: list[Any]) -> list[Any]:

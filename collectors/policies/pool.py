@@ -8,6 +8,7 @@ import numpy as np
 from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
 from trajectory_tools.collectors.policies.binding import PolicyLike
 from trajectory_tools.collectors.policies.bound import BoundPolicy, Policy
+from trajectory_tools.collectors.policies.contents import is_variable
 from trajectory_tools.schema.specs import Array
 
 _NO_EPISODE = -1
@@ -28,6 +29,10 @@ class Pool(Policy):
         object.__setattr__(self, "policies", tuple(self.policies))
         if not self.policies or any(isinstance(policy, Pool) for policy in self.policies):
             raise ValueError("a Pool needs at least one policy, and none may be a Pool")
+        if is_variable(self.weights):
+            raise ValueError(
+                "a Pool's weights are fixed. Pass numbers, and a new Pool to change them."
+            )
         if self.weights is not None:
             weights = np.array(self.weights, float)
             is_valid = np.isfinite(weights).all() and (weights >= 0).all() and weights.any()

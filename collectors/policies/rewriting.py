@@ -24,9 +24,9 @@ def rewriting(replace: Callable[[str, Any, Any], Any]) -> contextlib.AbstractCon
 
     def callback(op_type: str, inputs: Any, _: Any, outputs: Any, *__: Any, **where: Any) -> Any:
         if where.get("graph") is not graph or len(outputs) != 1:
-            return outputs
+            return list(outputs)  # An op of several outputs would return a tuple as it is.
         replacement = replace(tf.compat.as_str(op_type), inputs, outputs[0])
-        return outputs if replacement is None else [replacement]
+        return [outputs[0] if replacement is None else replacement]
 
     return internals.op_callback(callback)
 

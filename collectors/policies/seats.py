@@ -27,6 +27,7 @@ class Batch:
     agents: list[Hashable | None]  # By seat.
     idle: Array  # Stands in for the records of a seat that has none.
     call: "SharedCall"
+    last_left: dict[int, Hashable] = dataclasses.field(default_factory=dict)  # Who, by seat.
 
     def steps(self, shown: Mapping[Hashable, Array]) -> Array:
         return join_records([shown.get(agent, self.idle) for agent in self.agents])
@@ -106,8 +107,12 @@ class Seats:
             free[kind] += [(batch, seat) for seat in range(len(batch.agents))]
         taken = {}
         for kind, places in alike.items():
-            for place, (batch, seat) in zip(places, free[kind]):
-                batch.agents[seat], taken[place] = wanted[place][0], batch
+            for place in places:
+                agent = wanted[place][0]
+                own = (one for one in free[kind] if one[0].last_left.get(one[1]) == agent)
+                batch, seat = next(own, free[kind][0]) if len(places) == 1 else free[kind][0]
+                free[kind].remove((batch, seat))
+                batch.agents[seat], taken[place] = agent, batch
                 self._unused.pop(batch, None)
         return [taken[place] for place in range(len(wanted))]
 
@@ -120,7 +125,8 @@ class Seats:
         ]
 
     def leave(self, agent: Hashable, batch: Batch) -> None:
-        batch.agents[batch.agents.index(agent)] = None
+        seat = batch.agents.index(agent)
+        batch.agents[seat], batch.last_left[seat] = None, agent
         if all(other is None for other in batch.agents):
             self._unused[batch] = self._kinds[batch]
             batch.call.release(batch)

@@ -146,8 +146,12 @@ class RayDriver(Driver):
 
     @property
     def policies(self) -> Policies:
-        """As they were given, or as `policy_factory` made them here. They cannot be replaced."""
+        """As they were given, or as `policy_factory` made them here."""
         return self._policies
+
+    @policies.setter
+    def policies(self, _: object) -> None:
+        raise AttributeError("the actors' policies cannot be replaced. Change their weights.")
 
     @property
     def _assignment(self) -> Assignment:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from trajectory_tools.collectors.remote.pool import POLL_SECONDS, ActorPool, Member, Received
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
@@ -29,6 +29,7 @@ class Run:
         ]
         self.steps = 0
         self.finished: list[Episode] = []
+        self._agents: tuple[Hashable, ...] = ()
 
     @property
     def complete(self) -> bool:
@@ -79,7 +80,7 @@ class Run:
 
     def _count(self, member: Member, result: Result) -> None:
         first = member.index * self._pool.copies
-        self.steps += result.steps
+        self.steps, self._agents = self.steps + result.steps, result.agents
         self.finished += [
             dataclasses.replace(episode, env=first + episode.env) for episode in result.finished
         ]
@@ -89,4 +90,4 @@ class Run:
                 member.resumes = False
 
     def result(self) -> Result:
-        return Result(self.steps, tuple(self.finished))
+        return Result(self.steps, tuple(self.finished), self._agents)

@@ -12,6 +12,7 @@ import numpy as np
 from trajectory_tools.collectors.policies import contents, stock
 from trajectory_tools.collectors.policies.bound import Policy
 from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
+from trajectory_tools.collectors.policies.watch import Watch, is_too_large
 from trajectory_tools.schema.specs import Array
 
 _DEPTH = 12
@@ -29,10 +30,11 @@ class Published:
 
     def __init__(self, policies: Any, variables: Sequence[object]) -> None:
         self._roots = {"policies": policies, "variables": variables}
-        self._watch = contents.Watch([])
+        self._watch = Watch([])
+        self._paths: set[str] | None = None
 
-    def _values(self) -> dict[str, _Value]:
-        seen: dict[int, Any] = {}
+    def _values(self, seen: dict[int, Any] | None = None) -> dict[str, _Value]:
+        seen = {} if seen is None else seen
         return {
             path: value
             for name, root in self._roots.items()
@@ -41,10 +43,19 @@ class Published:
 
     def watch_the_rest(self) -> None:
         """Call it when the actors' copy is made. They will never see another change."""
-        holders = {id(value.holder) for value in self._values().values()}
+        for listed in self._roots["variables"]:
+            if not any(_find(listed, "variables", {}, _DEPTH)):
+                raise ValueError(f"expected a model, a variable or an array, found {listed!r}")
+        seen: dict[int, Any] = {}
+        values = self._values(seen)
+        self._paths, holders = set(values), {id(value.holder) for value in values.values()}
         rest = []
         for part in contents.parts(self._roots["policies"], "policies"):
-            if any(id(variable) not in holders for variable in _variables_of(part.value)):
+            is_unsent = any(id(variable) not in holders for variable in _variables_of(part.value))
+            is_opaque = is_too_large(part.value) or _is_torch(part.value)
+            if is_unsent or (
+                is_opaque and id(part.value) not in seen and not _is_torch(part.owner)
+            ):
                 raise ValueError(
                     f"{part.path} would never be updated in the actors. List the models, variables "
                     "and arrays that the policies' functions use in RayDriver's variables=[...]."
@@ -52,16 +63,19 @@ class Published:
             is_number = isinstance(part.owner, Policy) and isinstance(part.value, numbers.Real)
             if not (id(part.value) in holders or is_number or _is_adapted(part.owner)):
                 rest.append(part)
-        self._watch = contents.Watch(rest)
+        self._watch = Watch(rest)
 
     def read(self) -> dict[str, Array]:
         """A copy of the current values."""
-        if changes := self._watch.changes():
+        values, changed = self._values(), [part.path for part in self._watch.changes()]
+        if self._paths is not None:
+            changed += sorted(self._paths ^ values.keys())
+        if changed:
             raise ValueError(
-                f"{changes[0].path} has changed, and the actors have only its first value. Hold it "
-                "in a variable or an array, and list that in RayDriver's variables=[...]."
+                f"{changed[0]} has changed, and the actors have only its first value. Hold it in "
+                "a variable or an array of a fixed shape, and list that in variables=[...]."
             )
-        return {path: np.array(value.read()) for path, value in self._values().items()}
+        return {path: np.array(value.read()) for path, value in values.items()}
 
     def assign(self, values: Mapping[str, Array]) -> None:
         """Writes in place, so that traced functions see the new values."""
@@ -96,6 +110,10 @@ def _shape(value: _Value) -> tuple[int, ...]:
 def _is_adapted(layer: object) -> bool:
     """Keras' `Normalization` computes with a copy of its weights, which `finalize_state` makes."""
     return hasattr(layer, "adapt_mean")
+
+
+def _is_torch(node: object) -> bool:
+    return hasattr(type(node), "state_dict") and not contents.is_module(node)
 
 
 def _variables_of(node: Any) -> list[Any]:
@@ -149,7 +167,11 @@ def _children(node: Any, path: str) -> Mapping[Any, Any]:
         return node
     if isinstance(node, list | tuple):
         return dict(enumerate(node))
-    if not getattr(node, "built", True):
+    if hasattr(node, "apply_gradients") or hasattr(node, "param_groups"):
+        return {}  # An optimizer.
+    if _is_torch(node):  # These arrays share the memory of its tensors.
+        return {name: tensor.numpy() for name, tensor in node.state_dict().items()}
+    if contents.is_module(node) and not getattr(node, "built", True):
         raise ValueError(
             f"the model at {path} has no weights yet. Give it an Input, or call it once."
         )

@@ -349,7 +349,7 @@ def test_ids_and_statistics_reach_workers(monkeypatch):
         with env.twin() as twin:
             env.sync_twin(twin)
             MultiAgentDriver(twin).run(steps=5)
-            [[ours]], [[theirs]] = env.copies.statistics(), twin.copies.statistics()
+            [[(_, ours)]], [[(_, theirs)]] = env.copies.statistics(), twin.copies.statistics()
     assert ours.count == theirs.count > 20
 
 

@@ -1,5 +1,8 @@
 """A policy is followed as it changes, and what cannot be honoured is refused."""
 
+import argparse
+import dataclasses
+
 import gymnasium
 import keras
 import numpy as np
@@ -88,6 +91,63 @@ def test_python_values_are_followed_wherever_they_are_held():
     assert model.calls == calls
 
 
+@dataclasses.dataclass(slots=True)
+class Settings:
+    near: float = 0.0
+    far: float = 0.0
+
+
+class Defaults:
+    value = 0.0
+
+
+def test_settings_are_followed_in_namespaces_slots_classes_and_growing_containers():
+    arguments, settings, defaults = argparse.Namespace(value=0.0), Settings(), Defaults()
+    history, options = [0.0], {}
+
+    def helper():
+        return settings.far + arguments.value + defaults.value + history[-1] + options.get("a", 0)
+
+    driver = driver_of(Actor(lambda x: x[:, :1] * 0 + settings.near + helper(), compile=True))
+    changes = [
+        lambda: None,
+        lambda: setattr(settings, "far", 1.0),
+        lambda: setattr(arguments, "value", 1.0),
+        lambda: setattr(defaults, "value", 1.0),
+        lambda: history.append(1.0),
+        lambda: options.update(a=1.0),
+    ]
+    for total, change in enumerate(changes):
+        change()
+        assert (actions(driver) == total).all()
+
+
+def test_a_global_with_the_name_of_an_attribute_causes_no_trace(monkeypatch):
+    model = Shifted()
+    monkeypatch.setitem(globals(), "shift", 0)
+    driver = driver_of(model)
+    actions(driver)
+    calls = model.calls
+    monkeypatch.setitem(globals(), "shift", 1)
+    actions(driver)
+    assert model.calls == calls
+
+
+class Fading(tf.Module):
+    ticks = 0
+
+    def __call__(self, observation):
+        self.ticks += 1
+        return observation[:, :1] / self.ticks
+
+
+def test_python_that_a_trace_would_run_only_once_is_refused():
+    with pytest.raises(ValueError, match="changes policy/ticks.*compile=False"):
+        actions(driver_of(Fading()))
+    with pytest.raises(ValueError, match="random numbers in Python"):
+        actions(driver_of(Actor(lambda x: x[:, :1] + np.random.normal(), compile=True)))
+
+
 def q_values(env):
     specs = env.time_step_spec(), env.action_spec()
     network = q_network.QNetwork(specs[0].observation, specs[1], fc_layer_params=())
@@ -143,6 +203,8 @@ def in_a_branch(x):
         lambda x: np.random.normal(size=(len(x), 1)),
         lambda x: GENERATOR.normal(size=(len(x), 1)),
         Actor(lambda x: tf.random.normal([2, 1]), compile=True),
+        lambda x: tf.random.normal([len(x), 1]).numpy(),
+        lambda x: [LINE.sample().tolist() for _ in x],
         Actor(in_a_branch, compile=True),
     ],
 )
@@ -254,3 +316,32 @@ def test_an_output_that_could_also_be_the_state_is_a_doubt():
         actions(driver_of(Actor(same_shapes, initial_state=np.zeros(1))))
     told = Actor(same_shapes, outputs=("state", "actions"), initial_state=np.zeros(1))
     assert actions(driver_of(told))[0, 0] == 1
+
+
+def test_a_learnt_initial_state_is_followed_and_an_integer_one_is_not_rounded():
+    initial = tf.Variable([0.0, 0.0])
+    driver = driver_of(Actor(summing, initial_state=initial))
+    assert actions(driver, 5)[0, 0] == 1
+    initial.assign([7, 7])
+    assert actions(driver, 5)[0, 0] == 8
+    with pytest.raises(ValueError, match="initial_state is int64"):
+        actions(driver_of(Actor(lambda x, state: (x[:, :1], state + 0.5), initial_state=[0, 0])))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_recurrent_model_gets_each_field_at_the_input_of_its_name(library):
+    def rollout(*names):
+        position, goal, state = (
+            library.Input((size,), name=name) for size, name in zip([1, 1, 2], names)
+        )
+        _, after = library.layers.GRU(2, return_state=True)(goal[:, None], initial_state=state)
+        actor = Actor(
+            library.Model([position, goal, state], [position * 1, after]), initial_state=np.zeros(2)
+        )
+        env = toys.Spaces(spaces.Dict(position=LINE, goal=spaces.Box(0, 1, (1,))), LINE)
+        return MultiAgentDriver(env, actor, seed=0, jit_compile=False).rollout(3)[0]["agent"]
+
+    step, chosen, _ = rollout("position", "goal", "memory")
+    assert (chosen.action == step.observation["position"]).all()
+    with pytest.raises(ValueError, match="Name each input"):
+        rollout("first", "second", "memory")

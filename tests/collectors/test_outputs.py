@@ -128,12 +128,58 @@ def test_a_dict_action_takes_an_output_for_each_part():
     assert_frequencies(action["say"], CHANCES)
 
 
+def test_a_part_of_a_dict_action_may_be_gaussian():
+    def outputs(x):
+        return {"move": {"mean": head(x, [4]), "log_std": head(x, [0])}, "say": head(x, LOGITS)}
+
+    action = acted(spaces.Dict(move=LINE, say=THREE), Actor(model(outputs))).action
+    assert (action["move"].mean(), action["move"].std()) == pytest.approx((4, 1), abs=0.07)
+
+
+def test_a_squashed_distribution_has_a_deterministic_action():
+    squashed = Actor(lambda x: tfp.bijectors.Tanh()(tfp.distributions.Normal(constant(1)(x), 1)))
+    assert acted(LINE, squashed, deterministic=True).action == pytest.approx(np.tanh(1))
+
+
+def test_independent_categoricals_obey_the_mask_and_legal_actions_of_no_chance_are_equal():
+    def independent(observation):
+        logits = constant(0, 0, 0, 0, 0)(observation)[:, None]
+        return tfp.distributions.Independent(tfp.distributions.Categorical(logits), 1)
+
+    for actor in (Actor(independent), Actor(constant(1, 0, 0, 0, 0), outputs="probabilities")):
+        step, chosen, _ = MultiAgentDriver(toys.Masked, actor, seed=0).rollout(300)[0]["agent"]
+        legal, action = step.observation["action_mask"][0], chosen.action[0]
+        is_first_legal = (action == legal.argmax(axis=1))[legal[:, 0] == 0]
+        assert is_first_legal.mean() == pytest.approx(0.5, abs=0.12)
+
+
+def normalised_by_hand(inputs):
+    weights = keras.ops.maximum(head(inputs, CHANCES), 1e-6)
+    return weights / keras.ops.sum(weights, axis=1, keepdims=True)
+
+
+def mixture_of_softmaxes(inputs):
+    experts = keras.ops.stack([head(inputs, LOGITS, "softmax") for _ in "ab"], axis=1)
+    return keras.layers.Dot(axes=1)([head(inputs, [0, 0], "softmax"), experts])
+
+
+def named(first, second, size=1, last=None):
+    return lambda x: [head(x, [1] * size, name=first), head(x, [1] * size, last, name=second)]
+
+
 @pytest.mark.parametrize(
     ("space", "policy", "message"),
     [
         (LINE, lambda: Actor(model(lambda x: [head(x, [0.5]), head(x, [-30])])), "outputs="),
         (THREE, lambda: Actor(constant(*CHANCES)), "logits or probabilities"),
         (THREE, lambda: Actor(model(lambda x: head(x, CHANCES, "relu"))), "logits or prob"),
+        (THREE, lambda: Actor(model(normalised_by_hand)), "logits or probabilities"),
+        (THREE, lambda: Actor(model(mixture_of_softmaxes)), "logits or probabilities"),
+        (THREE, lambda: Actor(lambda x: (np.zeros(len(x), int), constant(*LOGITS)(x))), "outputs="),
+        (THREE, lambda: Actor(constant(1, 2), sample=False), "one action or 3 scores"),
+        (LINE, lambda: Actor(model(named("mean", "variance", last="exponential"))), "outputs="),
+        (THREE, lambda: Critic(model(named("gain", "uncertainty", size=3))), "which of"),
+        (THREE, lambda: Critic(lambda x: dict.fromkeys(["mean", "std"], x)), "which of"),
         (THREE, lambda: collectors.Boltzmann(constant(*CHANCES)), "cannot tell"),
         (THREE, lambda: Actor(constant(*LOGITS), outputs="probabilities"), "sum to 1"),
         (THREE, lambda: Actor(lambda x: {"odd": constant(1, 2, 3)(x)}), "'odd' has no meaning"),
@@ -208,7 +254,7 @@ def test_the_log_prob_is_over_the_legal_actions():
 
 
 def test_a_keras_model_on_another_backend_is_a_plain_function(monkeypatch):
-    softmax, given = model(lambda x: head(x, LOGITS, "softmax")), set()
+    softmax, given = model(lambda x: keras.ops.softmax(head(x, LOGITS))), set()
 
     def call(self, observation):
         given.add(type(observation))

@@ -1,5 +1,6 @@
 """`RayDriver` on real Ray processes. An actor takes seconds to start, so each test does a lot."""
 
+import argparse
 import collections
 import ipaddress
 import os
@@ -378,6 +379,17 @@ def test_weights_and_strengths_are_assigned_in_place():
         both_sides(keras.Sequential([keras.layers.Dense(2)]))
 
 
+def test_compiled_models_with_dropout_and_recurrent_layers_are_published():
+    layers = [keras.layers.Dropout(0.1), keras.layers.GRU(2)]
+    model = keras.Sequential([keras.Input((1, 3)), *layers])
+    model.compile("adam", "mse")
+    publish, theirs = both_sides(model)
+    inputs = np.ones((4, 1, 3), np.float32)
+    model.fit(inputs, np.ones((4, 2)), verbose=0)
+    publish()
+    np.testing.assert_array_equal(theirs(inputs), model(inputs))
+
+
 def test_an_adapted_layer_and_a_stock_schedule_are_published():
     layer, env, counter = keras.layers.Normalization(), spread(), [0.5]
     model = keras.Sequential([keras.Input((1,)), layer])
@@ -393,7 +405,8 @@ def test_an_adapted_layer_and_a_stock_schedule_are_published():
 def test_what_publish_would_leave_behind_is_asked_for():
     model, counter, table, numbers = linear(keras, 3), tf.Variable(0), np.zeros(1), [0.5]
     schedule = collectors.EpsilonGreedy(None, lambda _: 1 / (1 + counter))
-    for policy in (lambda observation: model(observation), schedule):
+    held, large = argparse.Namespace(model=model), np.zeros(1 << 20)
+    for policy in (lambda x: model(x), lambda x: held.model(x), lambda x: large[x], schedule):
         with pytest.raises(ValueError, match="never be updated.*variables="):
             both_sides(policy)
     publish, theirs = both_sides(schedule, [counter])

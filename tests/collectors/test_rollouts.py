@@ -98,6 +98,19 @@ def test_where_a_player_does_not_move_every_action_is_allowed():
     assert items["player_1"].time_step.observation["action_mask"][0, 1].all()
 
 
+def test_an_agent_keeps_its_place_in_a_stack_while_it_is_away():
+    driver = MultiAgentDriver(toys.Shifts({"a": (0, 5), "b": (1, 2), "c": (3, 4)}), seed=0)
+    driver.rollout(5)
+    masks = [driver.rollout(1, stack=True)[1].mask.ravel().tolist() for _ in range(4)]
+    assert masks == [[1, 0, 0], [1, 1, 0], [1, 0, 0], [1, 0, 1]]
+    assert driver.rollout_result.returns["a"].size == 0
+
+
+def test_an_info_that_never_came_is_nan():
+    result = MultiAgentDriver(make_env(toys.Counter, info=["is_success"])).run(episodes=2)
+    assert np.isnan(result.infos["agent"]["is_success"]).tolist() == [True, True]
+
+
 class Succeeds(toys.Counter):
     def step(self, action):
         *outcome, over, _ = super().step(action)

@@ -73,6 +73,24 @@ def test_a_checkpoint_keeps_the_adapted_scale_of_parameter_noise(tmp_path):
     path = tf.train.Checkpoint(driver=cartpole(policy=saved)).save(str(tmp_path / "run"))
     tf.train.Checkpoint(driver=cartpole(policy=fresh)).restore(path)
     assert fresh.scale == 0.7
+    later, driver = collectors.ParameterNoise(model), cartpole(jit_compile=False)
+    tf.train.Checkpoint(driver=driver).restore(path)
+    driver.set_policy("agent", later)
+    driver.evaluate(8, deterministic=False)
+    assert later.scale == 0.7
+
+
+def test_another_environment_is_evaluated_with_the_training_statistics():
+    def normalised():
+        return gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+
+    training, other = gymnasium.wrappers.NormalizeReward(normalised()), normalised()
+    driver = MultiAgentDriver(training, seed=0)
+    driver.run(50)
+    driver.evaluate(1, env=other, policies=constant(0))
+    assert (other.obs_rms.mean == training.env.obs_rms.mean).all()
+    with pytest.raises(ValueError, match="another observation"):
+        driver.evaluate(1, env="Acrobot-v1")
 
 
 def test_evaluation_is_greedy_and_leaves_training_as_it_was():

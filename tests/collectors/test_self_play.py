@@ -88,6 +88,37 @@ def test_a_refused_policy_leaves_the_old_one():
     assert actions(driver) == [{1}]
 
 
+def test_a_refused_policy_leaves_the_old_ones_state():
+    counting = Actor(lambda _, state: (state[:, :1] / 4, state + 1), initial_state=np.zeros(2))
+    driver = MultiAgentDriver("Pendulum-v1", counting)
+    driver.run(3)
+    with pytest.raises(ValueError, match="discrete"):
+        driver.set_policy("agent", Critic(len))
+    assert actions(driver, 1) == [{3 / 4}]
+
+
+def test_joint_samples_and_earlier_checkpoints_gain_new_fields(tmp_path):
+    buffers = tt.AgentBuffers()
+    driver = MultiAgentDriver(spread(), None, buffers, seed=0)
+    driver.run(24)
+    buffers.save(tmp_path / "before")
+    buffers.sample(tt.Transitions(), 4, aligned=True)
+    driver.set_policy("agent_0", Pool([None]))
+    for _ in range(2):
+        items, _ = buffers.sample(tt.Transitions(), 4, aligned=True)
+        assert (items["agent_0"].action_step.info["pool_index"] == -1).all()
+        buffers.restore(tmp_path / "before")
+
+
+def test_a_writer_that_cannot_gain_fields_says_what_to_do(tmp_path):
+    with tt.TFRecordWriter(tmp_path) as writer:
+        driver = MultiAgentDriver("CartPole-v1", None, observers=writer, seed=0)
+        with pytest.raises(ValueError, match="this policy first"):
+            driver.set_policy("agent", Pool([None]))
+        driver.run(episodes=2)
+    assert tt.check(tmp_path) == []
+
+
 def test_a_policy_that_was_replaced_does_not_hold_up_those_compiled_with_it():
     noisy = Actor(lambda _: tf.random.uniform([4], 0, 5, tf.int64), compile=True)
     policies = {

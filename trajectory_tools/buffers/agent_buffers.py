@@ -1,6 +1,7 @@
 """`AgentBuffers`: a replay buffer for each agent, and the stream that aligns them."""
 
 import os
+import weakref
 import zlib
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Literal, overload
@@ -66,6 +67,7 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
             )
             # The agents' nth episodes share an id, if they are added by hand.
             buffer.store.first_episode_id = self._joint.store.first_episode_id
+            buffer.store.joint = weakref.ref(self._joint.store)
             self._buffers[agent], self._joint.store.agents[agent] = buffer, buffer.store
         return self._buffers[agent]
 

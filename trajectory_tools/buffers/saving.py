@@ -121,13 +121,21 @@ def restore(
             store.clear()
         for store, read in zip(stores, contents):
             if read.ring is not None:
-                store.adopt(read.ring, read.priorities)
+                _adopt(store, read.ring, read.priorities)
             store.random[0] = read.random
             for width, columns in read.anchor_columns.by_width.items():
                 store.anchor_columns.by_width.setdefault(width, set()).update(columns)
             if store.settings and read.beta is not None:
                 if isinstance(store.settings.beta, int | float):
                     store.settings.beta = read.beta
+
+
+def _adopt(store: Store, ring: Ring, priorities: Priorities | None) -> None:
+    """The save and the buffer may be from before and after a policy that records more."""
+    wide = None if store.ring is None else recorded.joined(store.ring.layout, ring.layout)
+    store.adopt(ring, priorities)
+    if wide is not None and wide.difference(ring.layout):
+        store.widen(wide)
 
 
 def _read_store(store: Store, header: dict[str, Any], saved: Saved, prefix: str) -> _Contents:
@@ -144,9 +152,8 @@ def _read_store(store: Store, header: dict[str, Any], saved: Saved, prefix: str)
                 f"{saved.path} has {name} {theirs}, and this buffer {ours}. Make them equal."
             )
     if layout is not None and store.ring is not None:
-        # The run that was saved may have gone on to a policy that records more.
-        held = recorded.joined(store.ring.layout, layout) or store.ring.layout
-        if difference := held.difference(layout):
+        difference = store.ring.layout.difference(layout)
+        if difference and not recorded.joined(store.ring.layout, layout):
             store.refuse(f"{saved.path} has another spec: {difference}. Restore into a new buffer.")
     with saved.checked():
         ring, priorities = None, None

@@ -11,6 +11,13 @@ from trajectory_tools.schema.specs import Array, Layout
 
 FIRST, MID, LAST = 0, 1, 2
 
+
+class StepType:
+    """The values of `step_type`, which are TF-Agents' too."""
+
+    FIRST, MID, LAST = FIRST, MID, LAST
+
+
 # A row's flags. Files and saves hold these values, so they never change. A writer sets those that
 # it knows, and the episode rule adds the rest.
 ACTS = 1  # The row holds a real action.

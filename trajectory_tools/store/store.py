@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from trajectory_tools.disk import paths
-from trajectory_tools.schema import episode_ids, metadata
+from trajectory_tools.schema import episode_ids, metadata, recorded
 from trajectory_tools.schema.rows import ENDS, FIRST, STARTS, Block, label, unnumbered
 from trajectory_tools.schema.specs import Array, Layout, Nest
 from trajectory_tools.store import step_fields
@@ -69,6 +69,7 @@ class Store:
         self._futures: Futures | None = None
         self._returns: dict[float, Returns] = {}
         self.agents: dict[Hashable, Store] = {}  # Of a live joint stream: all that may join it.
+        self.joint: Callable[[], Store | None] = lambda: None  # The other way, weakly.
         self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
         self._leases_end = _NEVER
         self._batch_info, self._batch_lane = unnumbered(np.arange(0)), 0
@@ -106,11 +107,20 @@ class Store:
         self.ring, self.priorities = ring, priorities
         self._forget()
 
-    def widen(self, layout: Layout, added: Callable[[Array], Mapping[str, Array]]) -> None:
-        """Changes to a layout with more fields. `added` gives their values by name for some ids."""
+    def widen(self, layout: Layout, log_probs: Callable[[Array], Array] | None = None) -> None:
+        """Changes to a layout that records more. `log_probs` gives those of rows by their ids."""
         with self.lock:
-            self.ring = self.known_ring().widened(layout, self.directory, added)
+            ring = self.known_ring()
+
+            def added(ids: Array) -> dict[str, Array]:
+                found = np.full(len(ids), np.nan) if log_probs is None else log_probs(ids)
+                actions = ring.read(ids, ring.layout.only("action"))
+                return recorded.stand_ins(actions, ring.layout, layout, found.view)
+
+            self.ring = ring.widened(layout, self.directory, added)
             self.readers, self._returns = {}, {}
+            if (joint := self.joint()) is not None:
+                joint.readers = {}
 
     def known_ring(self) -> Ring:
         if self.ring is None:

@@ -95,7 +95,10 @@ def minibatches(
     """
     batch_size, acts = whole_number("batch_size", batch_size), np.asarray(mask)
     if acts.dtype != bool or acts.ndim < 2:
-        raise ValueError(f"expected a rollout's mask, found {acts.dtype} of shape {acts.shape}")
+        raise ValueError(
+            f"expected a rollout's mask, found {acts.dtype} of shape {acts.shape}. Pass "
+            "info.mask of a stacked rollout, or info[agent].mask."
+        )
     leaves: list[Any]
     leaves, tree = optree.tree_flatten(data)  # type: ignore[arg-type]
     arrays = [np.asarray(leaf) for leaf in leaves]
