@@ -163,6 +163,10 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
 
     def serialize(self) -> str:
         """For `tf.train.Checkpoint`."""
+        if tf.inside_function():
+            raise ValueError(
+                "a trace would freeze the driver's state. Save it outside tf.function."
+            )
         state = {
             "version": _VERSION,
             "steps": self.steps,

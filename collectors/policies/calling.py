@@ -22,7 +22,11 @@ def is_tensorflow(model: Any) -> bool:
     """A Keras model on TensorFlow, a `tf.Module` or a `tf.function`."""
     if "KerasSaveable" in class_names(model):
         return bool(sys.modules["keras"].backend.backend() == "tensorflow")
-    return hasattr(model, "trainable_variables") or hasattr(model, "get_concrete_function")
+    return (
+        contents.is_module(model)
+        or hasattr(model, "trainable_variables")
+        or hasattr(model, "get_concrete_function")
+    )
 
 
 def refuse_hidden_state(model: Any) -> None:

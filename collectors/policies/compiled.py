@@ -126,10 +126,11 @@ class CompiledCall:
 
     def _trace_one(self, policy: BoundPolicy, tensors: list[Any], seed: tf.Tensor) -> list[Any]:
         assert policy.graph is not None
-        with determinism.RandomSources(policy.traced).unused(determinism.FROZEN):
+        sources = determinism.RandomSources(policy.traced)
+        with sources.unused(determinism.FROZEN):
             outputs = [*map(tf.convert_to_tensor, policy.graph(tensors, self._deterministic))]
         if self._deterministic and not policy.is_baseline:
-            policy.is_always_random = determinism.is_random(outputs, seed)
+            policy.is_always_random = determinism.is_random(outputs, seed, sources)
         return outputs
 
 

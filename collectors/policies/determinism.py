@@ -43,7 +43,7 @@ class RandomSources:
         self._function = function
 
     @functools.cached_property
-    def _generators(self) -> list[Any]:
+    def generators(self) -> list[Any]:
         found = Contents(self._function)
         values = [part.value for part in found.parts]
         values += [value.__self__ for value in values if inspect.isbuiltin(value)]
@@ -59,9 +59,9 @@ class RandomSources:
 
     @contextlib.contextmanager
     def unused(self, refusal: str) -> Iterator[None]:
-        before = list(map(_state, self._generators))
+        before = list(map(_state, self.generators))
         yield
-        if list(map(_state, self._generators)) != before:
+        if list(map(_state, self.generators)) != before:
             raise ValueError(refusal)
 
     @contextlib.contextmanager
@@ -73,7 +73,8 @@ class RandomSources:
         kinds: list[str] = []
         with self.unused(REFUSAL), internals.op_callback(lambda kind, *_, **__: kinds.append(kind)):
             yield
-        if _any_draws(kinds):
+        is_building = any("VarHandleOp" in str(kind) for kind in kinds)  # First weights are random.
+        if _any_draws(kinds) and not is_building:
             raise ValueError(REFUSAL)
 
 
@@ -92,7 +93,7 @@ def _state(generator: Any) -> Any:
     return keys.tobytes(), position
 
 
-def is_random(tensors: list[Any], seed: Any) -> bool:
+def is_random(tensors: list[Any], seed: Any, sources: RandomSources) -> bool:
     """Whether traced tensors depend on the tick's seed, or on any other random operation."""
     waiting, seen, called = [tensor.op for tensor in tensors], set(), []
     while waiting:
@@ -109,7 +110,8 @@ def is_random(tensors: list[Any], seed: Any) -> bool:
             for node in bodies.pop(called.pop(), ()):
                 kinds.add(node.op)
                 called += _functions_of(node)
-    return seed.op in seen or _any_draws(kinds)
+    calls_python = any("PyFunc" in kind for kind in kinds)
+    return seed.op in seen or _any_draws(kinds) or (calls_python and bool(sources.generators))
 
 
 def _functions_of(node: Any) -> list[str]:

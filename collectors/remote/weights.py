@@ -29,6 +29,8 @@ class Published:
     """The weights and strengths of policies, and the `variables` that their functions use."""
 
     def __init__(self, policies: Any, variables: Sequence[object]) -> None:
+        if not isinstance(variables, list | tuple):
+            raise TypeError(f"variables takes a list, found {variables!r}")
         self._roots = {"policies": policies, "variables": variables}
         self._watch = Watch([])
         self._paths: set[str] | None = None

@@ -193,6 +193,15 @@ def test_deterministic_is_honoured_or_refused_by_stock_policies(tmp_path):
 GENERATOR = np.random.default_rng(0)
 
 
+def in_numpy(x):
+    return tf.reshape(tf.numpy_function(lambda: GENERATOR.normal(size=2), [], tf.float64), [2, 1])
+
+
+def test_a_model_that_is_built_by_its_first_call_can_be_deterministic():
+    model = keras.Sequential([keras.layers.Dense(1)])
+    assert driver_of(lambda x: model(x).numpy()).evaluate(1).episodes == 1
+
+
 def in_a_branch(x):
     return tf.cond(x[0, 0] > 5, lambda: tf.random.normal([2, 1]), lambda: x[:, :1])
 
@@ -205,6 +214,7 @@ def in_a_branch(x):
         Actor(lambda x: tf.random.normal([2, 1]), compile=True),
         lambda x: tf.random.normal([len(x), 1]).numpy(),
         lambda x: [LINE.sample().tolist() for _ in x],
+        Actor(in_numpy, compile=True),
         Actor(in_a_branch, compile=True),
     ],
 )

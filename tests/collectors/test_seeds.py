@@ -55,6 +55,8 @@ def test_a_checkpoint_restores_steps_schedules_and_random_state(tmp_path):
     first = driver()
     played = starts(first)
     path = tf.train.Checkpoint(driver=first).save(str(tmp_path / "run"))
+    with pytest.raises(ValueError, match="outside tf.function"):
+        tf.function(tf.train.Checkpoint(driver=first).write)(str(tmp_path / "traced"))
     second, third = driver(), driver()
     third.run(50)
     for one in (second, third):
