@@ -20,7 +20,7 @@ from trajectory_tools.collectors.policies.models import LOG_PROB, VALUE, ModelPo
 from trajectory_tools.collectors.policies.outputs import Sorted, width
 from trajectory_tools.schema.specs import Array, Spec
 
-_MEANINGS = ("actions", "logits", "probabilities", *outputs.GAUSSIAN, *inference.ASIDE)
+_MEANINGS = ("actions", "logits", "probabilities", *outputs.GAUSSIAN, *outputs.ASIDE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

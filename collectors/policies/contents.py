@@ -129,7 +129,10 @@ class Contents:
         names = self.attributes & own.keys()
         if is_module(node):
             names |= {name for name, value in own.items() if _is_setting(node, name, value)}
-        yield from _entries(own, sorted(names - {tf_agents_internals.strength_attribute(node)}))
+        if strength := tf_agents_internals.strength_attribute(node):
+            # A schedule is called at each tick, and never traced.
+            names = names - {strength} if callable(own[strength]) else names | {strength}
+        yield from _entries(own, sorted(names))
         members = {
             name: (vars(base)[name], _is_from_library(base))
             for base in reversed(type(node).__mro__)

@@ -64,12 +64,12 @@ class RandomSources:
         if list(map(_state, self.generators)) != before:
             raise ValueError(refusal)
 
-    @contextlib.contextmanager
-    def unused_if(self, deterministic: bool) -> Iterator[None]:
+    def unused_if(self, deterministic: bool) -> contextlib.AbstractContextManager[None]:
         """For a call that is not traced. It may also draw with TensorFlow."""
-        if not deterministic:
-            yield
-            return
+        return self._unused_eagerly() if deterministic else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _unused_eagerly(self) -> Iterator[None]:
         kinds: list[str] = []
         with self.unused(REFUSAL), internals.op_callback(lambda kind, *_, **__: kinds.append(kind)):
             yield

@@ -4,9 +4,8 @@ from typing import Any
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.policies.origins import Origin
-from trajectory_tools.collectors.policies.outputs import GAUSSIAN, Sorted, describe, width
+from trajectory_tools.collectors.policies.outputs import ASIDE, GAUSSIAN, Sorted, describe, width
 
-ASIDE = ("value", "log_prob", "state")
 _UNTOLD = "untold"  # It decides the action, in a way that `meaning_of` finds for each leaf.
 _SCORES = ("logits", "probabilities")
 COMPLETE = [

@@ -19,7 +19,7 @@ from trajectory_tools.collectors.policies.distributions import (
     Given,
     joint_log_prob,
 )
-from trajectory_tools.collectors.policies.outputs import Meanings, Sorted
+from trajectory_tools.collectors.policies.outputs import ASIDE, Meanings, Sorted
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.arguments import MOST_STEPS, Padding, check_padding, whole_number
 from trajectory_tools.schema.specs import Array, Layout, Nest, Spec
@@ -116,6 +116,8 @@ class BoundModelPolicy(BoundPolicy):
         else:
             self._random_sources = RandomSources(policy.model)
         self._keys: list[tuple[str, int]] = []  # Those of the model's reading.
+        self._decisive: list[int] = []  # The places of those that decide the action.
+        self._lone_output: object = None  # The kind of array that was last read, if it was alone.
         if policy.record:
             self.info = self._recorded_layout()
 
@@ -167,6 +169,8 @@ class BoundModelPolicy(BoundPolicy):
         except Exception as error:
             error.add_note(calling.what_was_given(observation, state))
             raise
+        if result.__class__ is np.ndarray and (result.dtype, result.shape[1:]) == self._lone_output:
+            return [result]
         if self.graph is None:
             result = calling.as_arrays(result)
         found = outputs.by_meaning(
@@ -176,7 +180,11 @@ class BoundModelPolicy(BoundPolicy):
         reading = policy.read(found, self.spec, deterministic)
         reading |= {("state", i): leaf for i, leaf in enumerate(next_state)}
         self._keys = list(reading)
-        return [calling.widened(output) for output in reading.values()]
+        values = [calling.widened(output) for output in reading.values()]
+        self._decisive = [i for i, (meaning, _) in enumerate(reading) if meaning not in ASIDE]
+        is_lone = self.graph is None and len(values) == 1 and values[0] is result
+        self._lone_output = (result.dtype, result.shape[1:]) if is_lone else None
+        return values
 
     def _next_state(self, returned: Any) -> list[Any]:
         leaves = [leaf for _, leaf in nests.walk(returned)]
@@ -198,14 +206,14 @@ class BoundModelPolicy(BoundPolicy):
 
     def for_acting(self, values: list[Any]) -> list[Any]:
         """Those values of a reading that decide the action."""
-        aside = ("state", "value", "log_prob")
-        return [value for (meaning, _), value in zip(self._keys, values) if meaning not in aside]
+        return [values[place] for place in self._decisive]
 
     def _on_host(self, acting: Array, deterministic: bool) -> list[Array]:
         """A plain function sees only the streams that act."""
-        count = int(acting.sum())
+        count = int(np.count_nonzero(acting))
+        seen = [leaf[acting] for leaf in self._seen]
         with self._random_sources.unused_if(deterministic):
-            results = self.evaluate([leaf[acting] for leaf in self._seen], deterministic)
+            results = self.evaluate(seen, deterministic)
         values = []
         for leaf in map(np.asarray, results):
             if leaf.shape[:1] != (count,):

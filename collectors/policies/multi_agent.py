@@ -182,15 +182,18 @@ class MultiAgentPolicy:
         except ValueError as error:
             error.args = (f"{label(next(iter(shown)))}{error}",)
             raise
+        if len(batch.agents) == 1 and self.players[agent := batch.agents[0]].is_plain:
+            chosen[agent] = leaves
+            return
         for seat, agent in enumerate(batch.agents):
             if agent not in shown:
                 continue
             streams = slice(seat * self._copies, (seat + 1) * self._copies)
-            player, count = self.players[agent], len(batch.policy.spec.action.specs)
-            own = leaves if len(batch.agents) == 1 else [leaf[streams] for leaf in leaves]
+            player, own = self.players[agent], [leaf[streams] for leaf in leaves]
             if player.is_plain:
                 chosen[agent] = own
                 continue
+            count = len(player.spec.action.specs)
             log_prob = functools.partial(_log_prob, batch, steps, leaves[:count], streams)
             own[count:] = infos.completed(
                 own[count:], batch.policy.info, player.info, own[:count], log_prob

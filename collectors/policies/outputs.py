@@ -13,6 +13,7 @@ from trajectory_tools.schema.specs import Layout
 Meanings: TypeAlias = str | Sequence[str | None] | Mapping[str, str]
 """What each output is: in order, with None for one to ignore, or by its key in a dict."""
 
+ASIDE = ("value", "log_prob", "state")  # They do not decide the action.
 GAUSSIAN = ("mean", "std", "log_std")
 _SYNONYMS = {
     "logits": ["logit", "action_logits", "policy_logits", "log_probabilities"],

@@ -30,6 +30,8 @@ class Batch:
     last_left: dict[int, Hashable] = dataclasses.field(default_factory=dict)  # Who, by seat.
 
     def steps(self, shown: Mapping[Hashable, Array]) -> Array:
+        if len(self.agents) == 1:
+            return shown.get(self.agents[0], self.idle)
         return join_records([shown.get(agent, self.idle) for agent in self.agents])
 
 

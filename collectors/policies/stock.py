@@ -61,16 +61,21 @@ class Strength:
     policy: Any
     attribute: str
 
+    @property
+    def is_schedule(self) -> bool:
+        return callable(vars(self.policy)[self.attribute])
+
     def read(self) -> Array:
         value = vars(self.policy)[self.attribute]
         return np.array(value() if callable(value) else value, np.float32)
 
     def write(self, value: object) -> None:
-        vars(self.policy)[self.attribute] = value
+        """A schedule stays one, and gives this value."""
+        vars(self.policy)[self.attribute] = (lambda: value) if self.is_schedule else value
 
 
 def strengths(policy: Any) -> list[Strength]:
-    """Those that a trace would freeze. It reads variables as they are."""
+    """Those that are not variables, which are among its weights."""
     found = {}
     for part in contents.parts(policy):
         if attribute := tf_agents_internals.strength_attribute(part.value):
@@ -84,7 +89,8 @@ def strengths(policy: Any) -> list[Strength]:
 def _replaced(settings: list[Strength], tensors: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for setting, tensor in zip(settings, tensors):
-            stack.callback(setting.write, vars(setting.policy)[setting.attribute])
+            attributes = vars(setting.policy)
+            stack.callback(attributes.update, {setting.attribute: attributes[setting.attribute]})
             setting.write(tensor)
         yield
 
@@ -115,7 +121,7 @@ class _BoundTFPolicy(BoundPolicy):
     ) -> None:
         super().__init__(spec, size, random)
         self._policy = self.traced = policy
-        self._strengths = strengths(policy)
+        self._schedules = [setting for setting in strengths(policy) if setting.is_schedule]
         self.is_baseline = "RandomTFPolicy" in class_names(policy)
         self._observed = spec.observation
         if hasattr(policy, "time_step_spec"):
@@ -150,7 +156,7 @@ class _BoundTFPolicy(BoundPolicy):
         return trajectories.TimeStep(steps["step_type"], reward, steps["discount"], observation)
 
     def inputs(self, steps: Array, context: ActingContext) -> list[Array]:
-        return [steps, *self._state, *(setting.read() for setting in self._strengths)]
+        return [steps, *self._state, *map(Strength.read, self._schedules)]
 
     def _act(self, time_step: Any, state: Any, deterministic: bool) -> Any:
         if not hasattr(self._policy, "info_spec"):
@@ -170,7 +176,7 @@ class _BoundTFPolicy(BoundPolicy):
             _where(steps["step_type"] == FIRST, *pair)
             for pair in zip(tf.nest.flatten(initial), kept)
         ]
-        with _replaced(self._strengths, settings):
+        with _replaced(self._schedules, settings):
             step = self._act(
                 self._time_step(steps), tf.nest.pack_sequence_as(initial, state), deterministic
             )

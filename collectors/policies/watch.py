@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,8 +18,15 @@ class Watch:
 
     def __init__(self, watched: Iterable[Part]) -> None:
         self._known = [(part, _snapshot(part.value)) for part in watched]
+        self._reads = [part.read for part, _ in self._known]
+        self._values = [part.value for part, _ in self._known]
+        self._mutable = [(part.value, old) for part, old in self._known if old is not None]
 
     def changes(self) -> list[Part]:
+        with contextlib.suppress(Exception):  # The usual case can be told more quickly.
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                if all(_snapshot(value) == old for value, old in self._mutable):
+                    return []
         return [part for part, old in self._known if not _is_same(part, old)]
 
 

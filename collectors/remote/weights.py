@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajectory_tools.collectors import tf_agents_internals
 from trajectory_tools.collectors.policies import contents, stock
 from trajectory_tools.collectors.policies.bound import Policy
 from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
@@ -62,8 +63,7 @@ class Published:
                     f"{part.path} would never be updated in the actors. List the models, variables "
                     "and arrays that the policies' functions use in RayDriver's variables=[...]."
                 )
-            is_number = isinstance(part.owner, Policy) and isinstance(part.value, numbers.Real)
-            if not (id(part.value) in holders or is_number or _is_adapted(part.owner)):
+            if not (id(part.value) in holders or _is_a_strength(part) or _is_adapted(part.owner)):
                 rest.append(part)
         self._watch = Watch(rest)
 
@@ -112,6 +112,12 @@ def _shape(value: _Value) -> tuple[int, ...]:
 def _is_adapted(layer: object) -> bool:
     """Keras' `Normalization` computes with a copy of its weights, which `finalize_state` makes."""
     return hasattr(layer, "adapt_mean")
+
+
+def _is_a_strength(part: contents.Part) -> bool:
+    if isinstance(part.owner, Policy):
+        return isinstance(part.value, numbers.Real)
+    return part.path.endswith(f"/{tf_agents_internals.strength_attribute(part.owner)}")
 
 
 def _is_torch(node: object) -> bool:
