@@ -13,6 +13,7 @@ from trajectory_tools.collectors.envs.masks import MASK
 from trajectory_tools.collectors.envs.spaces import filler_action
 from trajectory_tools.collectors.envs.steps import Actions, Traits
 from trajectory_tools.collectors.envs.twins import layers
+from trajectory_tools.collectors.envs.values import lost_reward
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import FIRST, LAST, LONE_AGENT, MID
 
@@ -166,6 +167,8 @@ class _Unbatched(Single):
             elif step_type != LAST:
                 reward = step.reward if self.steps else 0.0
                 self.put(agent, FIRST, reward, 1, step.observation, info)
+            elif self.steps and step.reward:
+                raise lost_reward(agent, float(step.reward))
             if step_type == LAST:
                 self._live.discard(agent)
             else:
@@ -225,6 +228,8 @@ class _Batched(Batched):
             )
         self.begin(resting)
         for agent, step, acted, live in zip(agents, steps, was_live, self._live):
+            if len(paid := np.extract(~acted & ~live & ~resting & (step.reward != 0), step.reward)):
+                raise lost_reward(agent, float(paid[0]))
             if (ends := acted & ~live).any():
                 self._put(agent, ends, LAST, step)
             if live.any():

@@ -234,8 +234,9 @@ def test_bad_environments_and_policies_are_named():
 class HomeMade(py_environment.PyEnvironment):
     """Two agents, listed out of alphabetical order. With `apart`, the second ends earlier."""
 
-    def __init__(self, apart=False):
+    def __init__(self, apart=False, pays_late=False):
         super().__init__()
+        self.pays_late = pays_late
         self.ends = np.array([3, 2 if apart else 3])
         self.apart = apart
 
@@ -261,7 +262,8 @@ class HomeMade(py_environment.PyEnvironment):
             return self._reset()
         self.time += 1
         over = self.time >= self.ends
-        return self.look(np.where(over, LAST, MID), [self.time, -self.time], ~over)
+        rewards = np.where(self.pays_late | (self.time <= self.ends), [self.time, -self.time], 0)
+        return self.look(np.where(over, LAST, MID), rewards, ~over)
 
 
 @pytest.mark.slow
@@ -285,6 +287,13 @@ def test_home_made_tf_agents_environments(make, blue):
     assert whole(buffers, tt.Transitions(), aligned=True)[1]["blue"].present.sum() == 5 * (
         len(blue) - 1
     )
+
+
+def test_a_tf_agents_reward_for_an_agent_that_has_finished_is_an_error():
+    members = [HomeMade(apart=True, pays_late=True) for _ in range(3)]
+    for env in (members[0], batched_py_environment.BatchedPyEnvironment(members[1:])):
+        with pytest.raises(ValueError, match="agent 'blue': it was paid -3.0"):
+            collect(env, episodes=1)
 
 
 def test_labels_line_up_with_their_observations():
