@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -51,6 +52,10 @@ class BoundPolicy(abc.ABC):
     def log_prob(self, steps: Array, action: list[Array]) -> Array:
         """How likely the last choice was to be this raw action. NaN if that is not known."""
         return np.full(self.size, np.nan)
+
+    def sibling(self) -> "BoundPolicy":
+        """The same policy for as many streams again. The trace of this one's graph serves it."""
+        return copy.copy(self)
 
     def restart(self) -> None:  # noqa: B027
         """Forgets what it has drawn ahead, as its generator has been seeded again."""

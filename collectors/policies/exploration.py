@@ -74,6 +74,9 @@ class _BoundExploration(BoundPolicy):
         self._raw_places = [self._leaves + i for i in self.info.under("raw_action")]
         self._log_prob_places = [self._leaves + i for i in self.info.under("log_prob")]
 
+    def sibling(self) -> "_BoundExploration":
+        return _BoundExploration(self._exploration, self.inner.sibling())
+
     def restart(self) -> None:
         self.inner.restart()
         self.at_random.restart()

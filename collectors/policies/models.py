@@ -1,6 +1,7 @@
 """What actors and critics share: a model, with its history, its state and what it records."""
 
 import abc
+import copy
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -121,6 +122,12 @@ class BoundModelPolicy(BoundPolicy):
         if policy.record:
             self.info = self._recorded_layout()
 
+    def sibling(self) -> "BoundModelPolicy":
+        sibling = copy.copy(self)
+        sibling._frames = [past.copy() for past in self._frames]
+        sibling._state = [state.copy() for state in self._state]
+        return sibling
+
     def _recorded_layout(self) -> Layout:
         """Calls the model once, on zeros, to learn what it returns."""
         steps = np.zeros(self.size, self.spec.dtype)
@@ -179,9 +186,9 @@ class BoundModelPolicy(BoundPolicy):
         next_state = self._next_state(found.named.pop("state", None))
         reading = policy.read(found, self.spec, deterministic)
         reading |= {("state", i): leaf for i, leaf in enumerate(next_state)}
-        self._keys = list(reading)
+        self._keys[:] = reading  # In place, for its siblings.
         values = [calling.widened(output) for output in reading.values()]
-        self._decisive = [i for i, (meaning, _) in enumerate(reading) if meaning not in ASIDE]
+        self._decisive[:] = [i for i, (meaning, _) in enumerate(reading) if meaning not in ASIDE]
         is_lone = self.graph is None and len(values) == 1 and values[0] is result
         self._lone_output = (result.dtype, result.shape[1:]) if is_lone else None
         return values

@@ -56,6 +56,9 @@ class _BoundParameterNoise(BoundPolicy):
     def _new_function(self) -> Any:
         return tf.function(self._evaluate, autograph=False, reduce_retracing=True)
 
+    def sibling(self) -> "_BoundParameterNoise":
+        return _BoundParameterNoise(self._settings, self._inner.sibling())
+
     def restart(self) -> None:
         self._states.clear()
 

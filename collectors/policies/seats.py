@@ -1,7 +1,8 @@
 """Seats: a bound policy serves a fixed number of agents as one batch, whoever they are.
 
-An agent that joins, or changes its policy, takes a free seat if there is one. So a policy that has
-been seen before is not traced again, and an agent that has left takes no room.
+An agent that joins, or changes its policy, takes a free seat, or one in a second batch that borrows
+the first one's trace. So a policy that has been seen before is not traced again, and an agent that
+has left takes no room.
 """
 
 import dataclasses
@@ -62,6 +63,11 @@ class SharedCall:
         inputs = [batch.policy.inputs(own, context) for batch, own in zip(self.batches, steps)]
         if self.batches[0].policy.graph is None:
             return [[]]
+        return self.execute(inputs, context, random)
+
+    def execute(
+        self, inputs: list[list[Array]], context: ActingContext, random: np.random.Generator
+    ) -> list[list[Array]]:
         if context.deterministic not in self._compiled:
             policies = [batch.policy for batch in self.batches]
             self._compiled[context.deterministic] = CompiledCall(
@@ -73,6 +79,32 @@ class SharedCall:
     def _agents(self) -> list[Hashable]:
         """One of each batch, for errors. None if it has none now."""
         return [next((a for a in batch.agents if a is not None), None) for batch in self.batches]
+
+
+class BorrowedCall(SharedCall):
+    """Runs one batch in the place that a batch of the same kind and size has in its own call."""
+
+    def __init__(self, lender: Batch) -> None:
+        super().__init__(None)
+        self.lender = lender
+
+    def refresh(self) -> None:
+        self.lender.call.refresh()
+
+    def release(self, batch: Batch) -> None:
+        pass
+
+    def execute(
+        self, inputs: list[list[Array]], context: ActingContext, random: np.random.Generator
+    ) -> list[list[Array]]:
+        call = self.lender.call
+        everyones = [
+            inputs[0] if batch is self.lender else batch.policy.inputs(batch.steps({}), context)
+            for batch in call.batches
+        ]
+        outputs = call.execute(everyones, context, random)[call.batches.index(self.lender)]
+        self.batches[0].policy.is_always_random = self.lender.policy.is_always_random
+        return [outputs]
 
 
 class Seats:
@@ -96,13 +128,9 @@ class Seats:
         made, shared = {}, SharedCall(self._jit)
         for kind, places in alike.items():  # All that can fail comes before any seat is taken.
             if (missing := len(places) - len(free[kind])) > 0:
-                agent, spec, source = wanted[places[0]]
-                with bound.naming(agent):
-                    policy = binding.bind(source, spec, missing * self._copies, self._random)
-                call = shared if together and policy.graph else SharedCall(self._jit)
-                idle = np.zeros(self._copies, spec.dtype)
-                made[kind] = Batch(source, policy, [None] * missing, idle, call)
-                call.batches.append(made[kind])
+                made[kind] = self._sibling(kind, missing) or self._new_batch(
+                    *wanted[places[0]], missing, shared if together else None
+                )
         for kind, batch in made.items():
             self._by_kind.setdefault(kind, []).append(batch)
             self._kinds[batch] = kind
@@ -117,6 +145,34 @@ class Seats:
                 batch.agents[seat], taken[place] = agent, batch
                 self._unused.pop(batch, None)
         return [taken[place] for place in range(len(wanted))]
+
+    def _new_batch(
+        self,
+        agent: Hashable,
+        spec: AgentSpec,
+        source: PolicyLike,
+        seats: int,
+        call: SharedCall | None,
+    ) -> Batch:
+        with bound.naming(agent):
+            policy = binding.bind(source, spec, seats * self._copies, self._random)
+        if call is None or policy.graph is None:
+            call = SharedCall(self._jit)
+        idle = np.zeros(self._copies, spec.dtype)
+        call.batches.append(Batch(source, policy, [None] * seats, idle, call))
+        return call.batches[-1]
+
+    def _sibling(self, kind: Hashable, seats: int) -> Batch | None:
+        """A batch that borrows a trace, if there is one for enough seats."""
+        for known in self._by_kind.get(kind, ()):
+            lender = known.call.lender if isinstance(known.call, BorrowedCall) else known
+            if lender.policy.graph is not None and len(lender.agents) >= seats:
+                call, agents = BorrowedCall(lender), [None] * len(lender.agents)
+                call.batches.append(
+                    Batch(lender.source, lender.policy.sibling(), [*agents], lender.idle, call)
+                )
+                return call.batches[0]
+        return None
 
     def _free_seats(self, kind: Hashable) -> list[tuple[Batch, int]]:
         return [

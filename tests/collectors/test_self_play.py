@@ -16,7 +16,14 @@ from tests import toys
 from tests.collecting import assert_unbroken, constant, head
 from tests.twin import assert_same, whole
 from trajectory_tools import datasets
-from trajectory_tools.collectors import Actor, Critic, MultiAgentDriver, Pool, make_env
+from trajectory_tools.collectors import (
+    Actor,
+    Critic,
+    EpsilonGreedy,
+    MultiAgentDriver,
+    Pool,
+    make_env,
+)
 from trajectory_tools.collectors.policies import seats
 
 
@@ -52,6 +59,26 @@ def test_a_policy_that_was_seen_before_is_not_traced_again():
     driver.set_policy("agent_2", Pool([older]))
     assert actions(driver) == [{2}, {1}, {3}]
     assert sorted(traces) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("explore", [lambda actor: actor, lambda actor: EpsilonGreedy(actor, 0)])
+def test_one_trace_serves_more_agents_than_it_was_made_for_each_with_its_own_state(explore):
+    traces = []
+
+    def count(_, state):
+        traces.append("count")
+        return state[:, 0], state + 1
+
+    counting = explore(Actor(count, initial_state=np.zeros(2), record=True, compile=True))
+    policies = {"agent_0": always(4, traces), "agent_1": counting, "agent_2": None}
+    driver = MultiAgentDriver(make_env(simple_spread_v4, 2), policies, seed=0, jit_compile=False)
+    driver.rollout(2)
+    before = list(traces)
+    driver.set_policy("agent_2", counting)
+    driver.rollout(1)
+    driver.set_policy("agent_0", Pool([counting]))
+    assert actions(driver, 2) == [{0, 1}, {3, 4}, {1, 2}]
+    assert traces == before
 
 
 def test_a_pool_draws_for_each_episode_and_stores_its_index():
