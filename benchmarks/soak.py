@@ -18,7 +18,7 @@ import trajectory_tools as tt
 from trajectory_tools import collectors, datasets
 
 COPIES, CAPACITY, PHASES = 64, 200_000, 20
-VIEWS = tt.Windows(4), tt.Transitions(3, 0.5, history=2), tt.Episodes(), tt.Steps(3)
+VIEWS = tt.Windows(4), tt.Transitions(3, 0.5, history=2), tt.Episodes(), tt.Steps(2)
 MOST_GROWTH = 50e6
 
 
@@ -33,7 +33,7 @@ class Numbered(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(2)
 
     def reset(self, seed=None, options=None):
-        self.at = [self.at[0], self.at[1] + 1, 0] if seed is None else [seed, 0, 0]
+        self.at = [self.at[0], self.at[1] + 1, 0] if seed is None else [seed % 10**6, 0, 0]
         return np.array(self.at, np.int32), {}
 
     def step(self, action):
@@ -56,7 +56,8 @@ def expected(view, anchor, width):
         reward = ((step + ahead + 1) * 0.5**ahead * (step + ahead < end)).sum(axis=1)
         pair = [seen(step + past), seen(np.minimum(step + 3, end) + past)]
         return np.concatenate(pair, axis=1), reward, (step < end)[:, 0]
-    steps = step + np.arange(width) - (width - 1) * view.anchor_is_last
+    first = step - (width - 1) if isinstance(view, tt.Windows) else step
+    steps = first + np.arange(width)
     return seen(steps), (np.maximum(steps, 0) + 1) * (steps < end), (steps >= 0) & (steps <= end)
 
 
@@ -67,7 +68,7 @@ def verify(view, items, info):
         anchor = seen[:, 1]
     else:
         seen, reward = np.asarray(items.observation), items.reward
-        anchor = seen[:, -view.anchor_is_last]
+        anchor = seen[:, -1 if isinstance(view, tt.Windows) else 0]
     for found, wanted in zip((seen, reward, info.mask), expected(view, anchor, seen.shape[1])):
         if not np.array_equal(found, wanted):
             raise AssertionError(f"a wrong item from {view}")
