@@ -7,8 +7,7 @@ import numpy as np
 
 from trajectory_tools.collectors.envs.steps import join_records
 from trajectory_tools.collectors.tf_agents_internals import clear_episode_lengths
-from trajectory_tools.schema.rows import ENDS, FIRST, LAST, Block
-from trajectory_tools.schema.specs import Array
+from trajectory_tools.schema.rows import ENDS, FIRST, LAST, Block, by_lane
 from trajectory_tools.schema.trajectories import Trajectory
 
 _MOST_QUEUED = 1_000_000
@@ -21,7 +20,7 @@ def feed_metric(metric: Any, observe: Observe, block: Block) -> None:
     A metric is not told that an episode was cut, or it would count it as finished. Instead each
     episode starts from a count of zero.
     """
-    order, firsts, counts = _by_lane(block)
+    order, firsts, counts = by_lane(block)
     turns = np.arange(counts.max())[:, None]
     filler = turns >= counts
     index = order[np.where(filler, 0, firsts + turns)]
@@ -54,7 +53,7 @@ class Lockstep:
         else:
             self._has_delivered = False
         block = _with_cuts_closed(block)
-        order, firsts, counts = _by_lane(block)
+        order, firsts, counts = by_lane(block)
         ready = int(counts.min())
         for turn in range(1 if self._has_delivered else 0, ready):
             index = order[firsts + turn]
@@ -76,7 +75,7 @@ class Lockstep:
         """Adds the boundary rows of those cut episodes that are still open in their lanes."""
         if self._rows is None or not _can_join(self._rows, boundaries):
             return
-        order, firsts, counts = _by_lane(self._rows)
+        order, firsts, counts = by_lane(self._rows)
         newest = self._rows.row_info[order[(firsts + counts - 1)[counts > 0]]]
         open_episodes = newest["episode"][newest["flags"] & ENDS == 0]
         closing = boundaries.take(np.isin(boundaries.row_info["episode"], open_episodes))
@@ -108,13 +107,6 @@ def _as_closing(block: Block) -> Block:
     rows.discount[:] = 1
     block.row_info["flags"] = ENDS
     return block
-
-
-def _by_lane(block: Block) -> tuple[Array, Array, Array]:
-    """The order that groups rows by lane, where each lane starts in it, and how many it has."""
-    lanes = block.row_info["lane"]
-    counts = np.bincount(lanes, minlength=block.lanes)
-    return np.argsort(lanes, kind="stable"), np.cumsum(counts) - counts, counts
 
 
 def _can_join(first: Block, second: Block) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import optree
 
 from trajectory_tools.collectors.envs.steps import AgentSpec, Copies, join_records
-from trajectory_tools.schema.rows import ACTS, JOINT, LAST, Block, concatenate
+from trajectory_tools.schema.rows import ACTS, JOINT, LAST, Block, by_lane, concatenate
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Transition
 
@@ -57,10 +57,9 @@ class RolloutLog:
         """It has a row for each tick of each copy, which gives each step its column."""
         rows, outcomes = self._actions(JOINT)
         lanes, spec = rows.row_info["lane"], self._copies.specs[JOINT]
-        counts = np.bincount(lanes, minlength=self._shape[0])
+        order, firsts, counts = by_lane(rows)
         columns = np.empty(len(lanes), np.int64)
-        firsts = (np.cumsum(counts) - counts).repeat(counts)
-        columns[np.argsort(lanes, kind="stable")] = np.arange(len(lanes)) - firsts
+        columns[order] = np.arange(len(lanes)) - firsts.repeat(counts)
         self._episodes, some = np.unique(rows.row_info["episode"], return_index=True)
         self._column_of_step_zero = (columns - rows.row_info["step"])[some]
         self.state = self._spread(rows.layout.unflatten(rows.leaves).observation, (lanes, columns))

@@ -10,7 +10,7 @@ from trajectory_tools.collectors.observers import Observers
 from trajectory_tools.collectors.policies import bound, infos
 from trajectory_tools.collectors.policies.multi_agent import Assignment, MultiAgentPolicy
 from trajectory_tools.collectors.recorder import EpisodeRecorder
-from trajectory_tools.schema.rows import JOINT
+from trajectory_tools.schema.rows import JOINT, naming
 from trajectory_tools.schema.specs import Array
 
 
@@ -60,7 +60,7 @@ class Roster:
         info = infos.NO_INFO
         if agent is not JOINT and is_recorded:
             reported = self.policy.reported(agent)
-            with bound.naming(agent):
+            with naming(agent):
                 info = infos.union(reported if maker is None else [maker.info, *reported])
         if maker is None:
             self.tick_bytes += self._copies.size * spec.dtype.itemsize

@@ -13,7 +13,7 @@ from trajectory_tools.collectors.envs.infos import KeptInfo
 from trajectory_tools.collectors.envs.state import GlobalState
 from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Tick, Traits
 from trajectory_tools.collectors.labels import Labels
-from trajectory_tools.schema.rows import JOINT, label
+from trajectory_tools.schema.rows import JOINT, naming
 from trajectory_tools.schema.specs import Array
 
 
@@ -100,22 +100,18 @@ class LocalCopies:
 
     def declare_specs(self, agent: Hashable, observation: Any, action: Any) -> None:
         """For an environment that has TF-Agents' specs."""
-        try:
+        with naming(agent):
             self._declare(agent, spaces.selected(observation, self._fields), action, ())
-        except ValueError as error:
-            raise ValueError(f"{label(agent)}{error}") from None
 
     def declare_spaces(
         self, agent: Hashable, observed: Any, acted: Any, mask: Any, infos: Sequence[Any]
     ) -> None:
         """`mask` is one from an info, if they come there. `infos` starts with the agent's own."""
-        try:
+        with naming(agent):
             observation = spaces.observation_spec_of(observed, self._fields)
             action, shifts = spaces.action_spec_of(acted)
             mask_spec = None if mask is None else masks.mask_spec(acted, mask)
             self._declare(agent, observation, action, infos, mask=mask_spec, shifts=shifts)
-        except ValueError as error:
-            raise ValueError(f"{label(agent)}{error}") from None
 
     def _declare(
         self, agent: Hashable, observation: Any, action: Any, infos: Sequence[Any], **options: Any

@@ -1,16 +1,15 @@
 """A policy at work: bound to a batch of streams, each of which is one agent in one copy."""
 
 import abc
-import contextlib
 import copy
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
 from trajectory_tools.collectors.policies.distributions import Categorical
-from trajectory_tools.schema.rows import FIRST, label
+from trajectory_tools.schema.rows import FIRST
 from trajectory_tools.schema.specs import Array, Layout, Spec
 
 
@@ -77,16 +76,6 @@ class Policy(abc.ABC):
 
 def identity(policy: object) -> Hashable:
     return policy.identity() if isinstance(policy, Policy) else id(policy)
-
-
-@contextlib.contextmanager
-def naming(agent: Hashable) -> Iterator[None]:
-    """Puts the agent's name before the message of a ValueError."""
-    try:
-        yield
-    except ValueError as error:
-        error.args = (f"{label(agent)}{error}",)
-        raise
 
 
 def acting(steps: Array) -> Array:

@@ -14,10 +14,11 @@ import tensorflow as tf
 
 from trajectory_tools.bridge import internals
 from trajectory_tools.collectors.policies import determinism
-from trajectory_tools.collectors.policies.bound import BoundPolicy, naming
+from trajectory_tools.collectors.policies.bound import BoundPolicy
 from trajectory_tools.collectors.policies.contents import Part
 from trajectory_tools.collectors.policies.rewriting import RANDOM_OPS, seeded
 from trajectory_tools.collectors.policies.watch import Watch, tracing
+from trajectory_tools.schema.rows import naming
 from trajectory_tools.schema.specs import Array
 
 _SEED_BYTES = 8
@@ -55,7 +56,15 @@ def _unpack(raw: Any, like: Array) -> Any:
 class CompiledCall:
     """Traced at its first call, after which inputs keep their shapes. Reads weights as they are."""
 
-    def __init__(self, policies: list[BoundPolicy], deterministic: bool, jit: bool | None) -> None:
+    def __init__(
+        self,
+        policies: list[BoundPolicy],
+        agents: Callable[[], list[Hashable]],
+        deterministic: bool,
+        jit: bool | None,
+    ) -> None:
+        """`agents` gives one for each policy, which errors name."""
+        self._agents = agents
         self._policies, self._deterministic, self._jit = policies, deterministic, jit
         self._call: Callable[[tf.Tensor], tf.Tensor] | None = None
         self._outputs: list[list[_Output]] = []
@@ -76,18 +85,12 @@ class CompiledCall:
                     stacklevel=1,
                 )
 
-    def __call__(
-        self, inputs: list[list[Array]], seed: int, agents: Callable[[], list[Hashable]]
-    ) -> list[list[Array]]:
-        """`inputs`, the result and the `agents` that errors name have an entry for each policy."""
+    def __call__(self, inputs: list[list[Array]], seed: int) -> list[list[Array]]:
+        """`inputs` and the result hold a list of arrays for each policy."""
         parts = [array.tobytes() for arrays in inputs for array in arrays]
         joined = b"".join([seed.to_bytes(_SEED_BYTES, "little"), *parts])
         packed = tf.constant(np.frombuffer(joined, np.uint8))
-        if self._call is None:
-            self._agents = agents()
-            result = self._first_call(inputs, packed)
-        else:
-            result = self._call(packed)
+        result = self._first_call(inputs, packed) if self._call is None else self._call(packed)
         raw = result.numpy()
         return [
             [np.ndarray(shape, dtype, raw, offset) for shape, dtype, offset in outputs]
@@ -117,7 +120,7 @@ class CompiledCall:
         arguments = [[_unpack(next(pieces), array) for array in arrays] for arrays in inputs]
         with seeded(seed):
             results, watched = [], list[Part]()
-            for agent, policy, tensors in zip(self._agents, self._policies, arguments):
+            for agent, policy, tensors in zip(self._agents(), self._policies, arguments):
                 with naming(agent), tracing(policy.traced, watched):
                     results.append(self._trace_one(policy, tensors, seed))
         self._watch = Watch(watched)

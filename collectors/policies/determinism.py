@@ -22,17 +22,8 @@ FROZEN = (
     "the policy draws random numbers in Python, which a compiled policy would do only once. Draw "
     "with tf.random or use our exploration, or pass compile=False."
 )
-_TORCH_DRAWS = {
-    "sample",
-    "rsample",
-    "multinomial",
-    "bernoulli",
-    "normal",
-    "rand",
-    "randn",
-    "randint",
-}
-_TORCH_DRAWS |= {"rand_like", "randn_like"}
+_TORCH_DRAWS = {"sample", "rsample", "multinomial", "bernoulli", "normal"}
+_TORCH_DRAWS |= {"rand", "randn", "randint", "rand_like", "randn_like"}
 _RANDOM_WORDS = ("Random", "Multinomial", "TruncatedNormal", "RngReadAndSkip", "StatelessShuffle")
 
 

@@ -15,6 +15,7 @@ from trajectory_tools.collectors.policies import binding, bound
 from trajectory_tools.collectors.policies.binding import PolicyLike
 from trajectory_tools.collectors.policies.bound import ActingContext, BoundPolicy
 from trajectory_tools.collectors.policies.compiled import CompiledCall
+from trajectory_tools.schema.rows import naming
 from trajectory_tools.schema.specs import Array
 
 MOST_UNUSED = 256
@@ -71,10 +72,10 @@ class SharedCall:
         if context.deterministic not in self._compiled:
             policies = [batch.policy for batch in self.batches]
             self._compiled[context.deterministic] = CompiledCall(
-                policies, context.deterministic, self._jit
+                policies, self._agents, context.deterministic, self._jit
             )
         seed = int(random.bit_generator.random_raw())
-        return self._compiled[context.deterministic](inputs, seed, self._agents)
+        return self._compiled[context.deterministic](inputs, seed)
 
     def _agents(self) -> list[Hashable]:
         """One of each batch, for errors. None if it has none now."""
@@ -111,7 +112,7 @@ class Seats:
     def __init__(self, copies: int, random: np.random.Generator, jit: bool | None) -> None:
         self._copies, self._random, self._jit = copies, random, jit
         self._by_kind: dict[Hashable, list[Batch]] = {}
-        self._unused: dict[Batch, Hashable] = {}  # With their kinds, the longest unused first.
+        self._unused: dict[Batch, None] = {}  # The longest unused first.
         self._kinds: dict[Batch, Hashable] = {}
 
     def batches(self) -> list[Batch]:
@@ -154,7 +155,7 @@ class Seats:
         seats: int,
         call: SharedCall | None,
     ) -> Batch:
-        with bound.naming(agent):
+        with naming(agent):
             policy = binding.bind(source, spec, seats * self._copies, self._random)
         if call is None or policy.graph is None:
             call = SharedCall(self._jit)
@@ -186,14 +187,14 @@ class Seats:
         seat = batch.agents.index(agent)
         batch.agents[seat], batch.last_left[seat] = None, agent
         if all(other is None for other in batch.agents):
-            self._unused[batch] = self._kinds[batch]
+            self._unused[batch] = None
             batch.call.release(batch)
 
     def drop_oldest(self) -> None:
         while len(self._unused) > MOST_UNUSED:
             batch = next(iter(self._unused))
-            kind = self._unused.pop(batch)
-            del self._kinds[batch]
+            del self._unused[batch]
+            kind = self._kinds.pop(batch)
             self._by_kind[kind].remove(batch)
             if not self._by_kind[kind]:
                 del self._by_kind[kind]

@@ -162,9 +162,8 @@ class _BoundTFPolicy(BoundPolicy):
         if not hasattr(self._policy, "info_spec"):
             return self._policy.action(time_step, state)
         if deterministic:
-            with contextlib.suppress(
-                NotImplementedError
-            ):  # It has no distribution to take a mode of.
+            # A policy that only defines its action has no distribution to take the mode of.
+            with contextlib.suppress(NotImplementedError):
                 return inlined(_greedy(self._policy).action)(time_step, state)
         return inlined(self._policy.action)(time_step, state)
 

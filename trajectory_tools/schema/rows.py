@@ -1,7 +1,8 @@
 """Rows on their way between drivers, stores and files, with what a `Trajectory` does not say."""
 
+import contextlib
 import enum
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -88,6 +89,13 @@ def concatenate(blocks: list[Block]) -> Block:
     )
 
 
+def by_lane(block: Block) -> tuple[Array, Array, Array]:
+    """The order that groups rows by lane, where each lane starts in it, and how many it has."""
+    lanes = block.row_info["lane"]
+    counts = np.bincount(lanes, minlength=block.lanes)
+    return np.argsort(lanes, kind="stable"), np.cumsum(counts) - counts, counts
+
+
 @runtime_checkable
 class Sink(Protocol):
     """Takes the rows of every agent, as they come: `AgentBuffers`, `TFRecordWriter`, or yours."""
@@ -116,3 +124,13 @@ def choose_agents(known: list[Hashable], chosen: Collection[Hashable] | None) ->
 def label(agent: Hashable) -> str:
     """The start of an error message about an agent."""
     return "" if agent is None else f"agent {agent!r}: "
+
+
+@contextlib.contextmanager
+def naming(agent: Hashable) -> Iterator[None]:
+    """Puts the agent's name before the message of a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (f"{label(agent)}{error}",)
+        raise
