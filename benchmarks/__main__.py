@@ -8,29 +8,26 @@ import time
 from benchmarks import cases, harness, report, venvs
 
 
-def _numbers(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--rows", type=_numbers, default=list(cases.ROWS), help="such as 1,3")
+    known = list(cases.GROUPS)
+    parser.add_argument("groups", nargs="*", default=known, help=f"some of {known}")
     parser.add_argument("--match", default="", help="only cases with this text in their title")
     parser.add_argument("--rounds", type=int, help="timed rounds of each entry (default: 5)")
     parser.add_argument("--quick", action="store_true", help="a tenth of the data, one round")
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(cases.ROWS):
-        parser.error(f"there is no row {min(unknown)}; rows go from 1 to {max(cases.ROWS)}")
+    if unknown := set(options.groups) - set(known):
+        parser.error(f"there is no group {min(unknown)!r}; choose from {known}")
     shrink, rounds, seconds = (10, 1, 0.1) if options.quick else (1, 5, 0.2)
 
     runs = []
-    for row in options.rows:
+    for group in options.groups:
         began = time.perf_counter()
-        chosen = [case for case in cases.of_row(row, shrink) if options.match in case.title]
+        chosen = [case for case in cases.of_group(group, shrink) if options.match in case.title]
         # Memory that one case frees would hide the growth of the next.
-        for group in [[case] for case in chosen] if row == cases.MEMORY_ROW else [chosen]:
-            runs += harness.run(group, options.rounds or rounds, seconds)
-        print(f"Row {row} took {time.perf_counter() - began:.0f} s", file=sys.stderr)
+        for together in [[case] for case in chosen] if group == "memory" else [chosen]:
+            runs += harness.run(together, options.rounds or rounds, seconds)
+        print(f"{group} took {time.perf_counter() - began:.0f} s", file=sys.stderr)
     if not runs:
         parser.error(f"no case has {options.match!r} in its title")
 
@@ -38,7 +35,7 @@ def main() -> int:
     (venvs.OUTPUT / "results.json").write_text(json.dumps(summary, indent=2))
     print(report.markdown(summary))
     failures = [
-        f"\nRow {case.row}, {case.title}, {name}: {result.error}"
+        f"\n{case.title}, {name}: {result.error}"
         for case, results in runs
         for name, result in results.items()
         if result.error

@@ -9,7 +9,7 @@ import argparse
 from statistics import median
 
 from benchmarks import atari, harness, report
-from benchmarks.cases import Case, Entry
+from benchmarks.case import Case, Entry
 from trajectory_tools.store.helper import cores
 
 MILLION, TURNS, MOST_BYTES = 1_000_000, 1.1, 1e9
@@ -53,7 +53,7 @@ def _sampling_case(game: str, shape: tuple[int, ...]) -> Case:
         for threads in sorted({1, cores()})
     ]
     title = f"DQN batches of {game}, {'x'.join(map(str, shape))}"
-    return Case(title, "batches/s", SPEED_TARGET, ours, peers, row="F")
+    return Case(title, "batches/s", SPEED_TARGET, ours, peers, group="compressed")
 
 
 def _print_memory(rows: int) -> bool:

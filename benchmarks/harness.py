@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from benchmarks import venvs
-from benchmarks.cases import Case, Entry
+from benchmarks.case import Case, Entry
 from benchmarks.work import Delivery
 
 PATIENCE_SECONDS = 300

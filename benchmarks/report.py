@@ -5,7 +5,7 @@ import platform
 from dataclasses import asdict
 from statistics import median
 
-from benchmarks.cases import Case, Entry
+from benchmarks.case import Case, Entry
 from benchmarks.harness import Results
 
 
@@ -43,7 +43,7 @@ def summarise(runs: list[tuple[Case, Results]]) -> dict:
         "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
         "cases": [
             {
-                "row": case.row,
+                "group": case.group,
                 "title": case.title,
                 "unit": case.unit,
                 "against_limit": case.against_limit,
@@ -67,7 +67,7 @@ def _table(header: str, lines: list[list]) -> str:
 
 def _comparison_line(case: dict, line: dict) -> list:
     return [
-        case["row"],
+        case["group"],
         ", ".join(filter(None, [case["title"], line["interface"]])),
         case["unit"],
         _format(line["ours"], "{:,.0f}"),
@@ -93,13 +93,13 @@ def markdown(summary: dict) -> str:
     """Our ratios, then every contestant's median."""
     cases = summary["cases"]
     ratios = _table(
-        "#, Work, Unit, Ours, Best peer, Ratio, Spread, Target, Met, Of the limit",
+        "Group, Work, Unit, Ours, Best peer, Ratio, Spread, Target, Met, Of the limit",
         [_comparison_line(case, line) for case in cases for line in case["comparisons"]],
     )
     medians = _table(
-        "#, Work, Every contestant",
+        "Group, Work, Every contestant",
         [
-            [c["row"], c["title"], "; ".join(_result_text(*r) for r in c["results"].items())]
+            [c["group"], c["title"], "; ".join(_result_text(*r) for r in c["results"].items())]
             for c in cases
         ],
     )

@@ -1,0 +1,1 @@
+"""What an expert would write with TensorFlow, NumPy and the standard library alone."""
