@@ -1,6 +1,9 @@
 """Real Atari frames, recorded once under random play and kept with the benchmarks' output."""
 
+from collections.abc import Callable
+
 import numpy as np
+import zstandard
 
 from benchmarks import venvs
 from benchmarks.work import Delivery
@@ -48,6 +51,16 @@ def _record(game: str, shape: tuple[int, ...]) -> np.ndarray:
         if console.game_over():
             console.reset_game()
     return recorded
+
+
+def codec(recorded: np.ndarray) -> tuple[Callable, Callable]:
+    """The peers' functions that compress and decompress, with a few frames as a dictionary."""
+    count = min((1 << 20) // recorded[0].nbytes, 32)
+    content = recorded[np.random.default_rng(0).permutation(len(recorded))[:count]].tobytes()
+    shared = zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
+    level = 5 if recorded.shape[1:] == SMALL else 3
+    compressor = zstandard.ZstdCompressor(level, shared)
+    return compressor.compress, zstandard.ZstdDecompressor(shared).decompress
 
 
 def check(recorded: np.ndarray, numbers, stacks, next_stacks) -> Delivery:

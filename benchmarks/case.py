@@ -14,6 +14,7 @@ CONTESTANTS = {
     "peers.tf_agents_collect": ("TF-Agents", None),
     "peers.tf_agents_files": ("TF-Agents", "reference"),
     "peers.torchrl": ("TorchRL", "torchrl"),
+    "peers.torchrl_compressed": ("TorchRL", "torchrl"),
 }
 
 

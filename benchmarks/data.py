@@ -115,6 +115,14 @@ def transitions(load: Workload, ids: np.ndarray) -> Rows:
     return block | {"next_observation": rows(load, starts + load.lanes)["observation"]}
 
 
+def transition_ticks(load: Workload, ids: np.ndarray | None = None) -> list[Rows]:
+    """The same as `[lanes, ...]` batches; by default those of the first episodes."""
+    ids = next(wrapping_ids(load)) if ids is None else ids
+    by_lane = transitions(load, ids).items()
+    shaped = {name: leaf.reshape(load.lanes, -1, *leaf.shape[1:]) for name, leaf in by_lane}
+    return split({name: leaf.swapaxes(0, 1).copy() for name, leaf in shaped.items()})
+
+
 def td_errors(load: Workload) -> np.ndarray:
     return np.random.default_rng(0).uniform(0.1, 2, load.batch_size).astype(np.float32)
 
@@ -140,6 +148,10 @@ def check_windows(load: Workload, observation, action, reward) -> Delivery:
     """Compares `[B, T]` windows with the stored rows, and counts the rows."""
     ids = _stored_ids(load, observation=observation, action=action, reward=reward)
     return _delivery(load, ids)
+
+
+def check_columns(load: Workload, windows: Rows) -> Delivery:
+    return check_windows(load, *(np.asarray(windows[name]) for name in CHECKED[:3]))
 
 
 def check_transitions(load: Workload, observation, action, reward, next_observation) -> Delivery:

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from benchmarks import data
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Measure, Work, rate
+from benchmarks.work import Delivery, Measure, Work, after, rate
 
 BATCHES_PER_CALL = 50
 BLOCK_ROWS = 1024
@@ -36,7 +36,7 @@ def batch_rate(batches, in_graph: bool, add: Callable[[], object] | None = None)
         read = read.get_concrete_function()
     if add is None:
         return rate(read, BATCHES_PER_CALL if in_graph else 1)
-    return rate(lambda: (add(), read()))
+    return rate(after(add, read))
 
 
 def passes(load: Workload, blocks: tf.data.Dataset) -> Work:

@@ -23,17 +23,14 @@ def _comparison(case: Case, entry: Entry, results: Results) -> dict:
     ours, limit = values.get(entry.name), values.get(case.limit.name) if case.limit else None
     baseline = limit if case.against_limit else values.get(peer)
     ratios = _ratios(case, ours, baseline) if ours and baseline else None
-    target = case.target
+    has_limit = ours and limit and not case.against_limit
     return {
         "interface": entry.setup,
-        "ours": ours and median(ours),
-        "peer": peer,
-        "peer_value": peer and median(values[peer]),
+        "baseline": case.limit.name if case.against_limit else peer,
         "ratio": ratios and median(ratios),
         "spread": ratios and [min(ratios), max(ratios)],
-        "target": target,
-        "met": ratios and median(ratios) >= target,
-        "share_of_limit": ours and limit and median(_ratios(case, ours, limit)),
+        "met": ratios and median(ratios) >= case.target,
+        "share_of_limit": median(_ratios(case, ours, limit)) if has_limit else None,
     }
 
 
@@ -46,7 +43,7 @@ def summarise(runs: list[tuple[Case, Results]]) -> dict:
                 "group": case.group,
                 "title": case.title,
                 "unit": case.unit,
-                "against_limit": case.against_limit,
+                "target": case.target,
                 "comparisons": [_comparison(case, entry, results) for entry in case.ours],
                 "results": {name: asdict(result) for name, result in results.items()},
             }
@@ -67,15 +64,10 @@ def _table(header: str, lines: list[list]) -> str:
 
 def _comparison_line(case: dict, line: dict) -> list:
     return [
-        case["group"],
         ", ".join(filter(None, [case["title"], line["interface"]])),
-        case["unit"],
-        _format(line["ours"], "{:,.0f}"),
-        f"{line['peer_value']:,.0f} ({line['peer']})" if line["peer"] else "-",
+        line["baseline"] or "-",
         _format(line["ratio"], "{:.2f}x"),
         _format(line["spread"], "{0[0]:.2f} to {0[1]:.2f}"),
-        f"{line['target']:.3g}x" + (" the limit" if case["against_limit"] else ""),
-        {True: "yes", False: "**no**", None: "-"}[line["met"]],
         _format(line["share_of_limit"], "{:.0%}"),
     ]
 
@@ -89,18 +81,18 @@ def _result_text(name: str, result: dict) -> str:
     return text
 
 
+def _detail_line(case: dict) -> list:
+    met = [{True: "yes", False: "**no**", None: "-"}[line["met"]] for line in case["comparisons"]]
+    medians = "; ".join(_result_text(*result) for result in case["results"].items())
+    return [case["title"], f"{case['target']:.3g}x", ", ".join(met), case["unit"], medians]
+
+
 def markdown(summary: dict) -> str:
-    """Our ratios, then every contestant's median."""
+    """The table of the speed page, then the targets and every contestant's median."""
     cases = summary["cases"]
     ratios = _table(
-        "Group, Work, Unit, Ours, Best peer, Ratio, Spread, Target, Met, Of the limit",
+        "Work, Best peer, Ratio, Spread, Of the limit",
         [_comparison_line(case, line) for case in cases for line in case["comparisons"]],
     )
-    medians = _table(
-        "Group, Work, Every contestant",
-        [
-            [c["group"], c["title"], "; ".join(_result_text(*r) for r in c["results"].items())]
-            for c in cases
-        ],
-    )
-    return f"{ratios}\n\n{medians}\n\n{summary['machine']}"
+    details = _table("Work, Target, Met, Unit, Every contestant", list(map(_detail_line, cases)))
+    return f"{ratios}\n\n{details}\n\n{summary['machine']}"

@@ -59,6 +59,10 @@ def cycling(add: Callable[[object], object], items: Iterable[object]) -> Callabl
     return map(add, itertools.cycle(items)).__next__
 
 
+def after(first: Callable[[], object], step: Callable[[], object]) -> Callable[[], object]:
+    return lambda: (first(), step())
+
+
 def adding(step: Callable[[], object], capacity: int, rows_held: Callable[[], int]) -> Work:
     """Calls a second of a step that adds one row, once it has filled the ring and wrapped it."""
     for _ in range(capacity + 10):

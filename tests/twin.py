@@ -4,7 +4,6 @@ import numpy as np
 import optree
 
 import trajectory_tools as tt
-from tests import passes
 from trajectory_tools import datasets
 
 FIRST, MID, LAST = 0, 1, 2
@@ -232,7 +231,7 @@ def unbatch(items, info):
 
 
 def every_item(source, view, batch_size=7, **options):
-    batches = passes.batches(source, view, batch_size, **options)
+    batches = list(datasets.single_pass(source, view, batch_size, **options).as_numpy_iterator())
     items = [item for batch in batches for item in unbatch(*batch)]
     assert items
     return items
@@ -240,7 +239,7 @@ def every_item(source, view, batch_size=7, **options):
 
 def whole(source, view, **options):
     """All items as one NumPy batch. There is at least one."""
-    (batch,) = passes.batches(source, view, 100_000, **options)
+    (batch,) = datasets.single_pass(source, view, 100_000, **options).as_numpy_iterator()
     return batch
 
 

@@ -14,12 +14,15 @@ GROUPS = {
     "windows": buffers.windows,
     "in-graph": buffers.datasets_in_graph,
     "next": buffers.datasets_with_next,
+    "rebuild": buffers.rebuilding,
     "priorities": buffers.priorities,
+    "compressed": buffers.compressed,
     "write": files.write_files,
     "read": files.read_files,
     "pass": files.windows_from_files,
     "memory": sizes.memory,
     "growth": sizes.growth,
+    "learners": sizes.learners,
 }
 
 

@@ -1,11 +1,14 @@
 """Adding to a ReplayBuffer, and sampling from it."""
 
 import functools
+from collections.abc import Callable
+
+import tensorflow as tf
 
 import trajectory_tools as tt
 from benchmarks import data, reading
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Work, adding, cycling, footprint, rate
+from benchmarks.work import Delivery, Work, adding, after, cycling, footprint, rate
 from trajectory_tools import datasets
 
 
@@ -41,9 +44,11 @@ def add(load: Workload) -> Work:
     return adding(_add_tick(load, buffer), load.capacity, buffer.num_frames)
 
 
-def transitions(load: Workload) -> Work:
-    sample = functools.partial(filled(load).sample, tt.Transitions(), load.batch_size)
-    return Work(rate(sample), _check_transitions(load, sample()[0]))
+def transitions(load: Workload, live: bool = False) -> Work:
+    buffer = _fill(load) if live else filled(load)
+    sample = functools.partial(buffer.sample, tt.Transitions(), load.batch_size)
+    delivery = _check_transitions(load, sample()[0])
+    return Work(rate(after(_add_tick(load, buffer), sample) if live else sample), delivery)
 
 
 def windows(load: Workload, length: int) -> Work:
@@ -59,15 +64,33 @@ def dataset(load: Workload, length: int, in_graph: bool, live: bool) -> Work:
     return Work(reading.batch_rate(batches, in_graph, add_tick), delivery)
 
 
-def prioritised(load: Workload) -> Work:
-    buffer, view, errors = _fill(load, prioritised=True), tt.Transitions(), data.td_errors(load)
+def rebuilt(load: Workload, length: int) -> Work:
+    def first_batch():
+        return next(iter(datasets.sample(filled(load), tt.Windows(length), load.batch_size)))
 
-    def step():
-        items, info = buffer.sample(view, load.batch_size)
-        buffer.update_priorities(info.ids, errors)
-        return items
+    return Work(rate(first_batch), reading.check(load, first_batch()[0]))
 
-    return Work(rate(step), _check_transitions(load, step()))
+
+@functools.cache
+def _with_priorities(load: Workload) -> tuple[tt.ReplayBuffer, Callable[[], object]]:
+    buffer = _fill(load, prioritised=True)
+    return buffer, _add_tick(load, buffer)
+
+
+def prioritised(load: Workload, interface: str) -> Work:
+    (buffer, add_tick), view, errors = (
+        _with_priorities(load),
+        tt.Transitions(),
+        data.td_errors(load),
+    )
+    batches = iter(datasets.sample(buffer, view, load.batch_size))
+    delivery = _check_transitions(load, next(batches)[0])
+    drawn_ids = {
+        "sample": lambda: buffer.sample(view, load.batch_size)[1].ids,
+        "next": lambda: next(batches)[1].ids,
+    }.get(interface) or tf.function(lambda: next(batches)[1].ids).get_concrete_function()
+    step = after(add_tick, lambda: buffer.update_priorities(drawn_ids(), errors))
+    return Work(rate(step), delivery)
 
 
 def memory(load: Workload, stacks: bool) -> Work:

@@ -3,10 +3,9 @@
 import functools
 
 import numpy as np
-import tensorflow as tf
 
 import trajectory_tools as tt
-from benchmarks import atari, reading
+from benchmarks import atari
 from benchmarks.data import FIRST, LAST, MID
 from benchmarks.work import Work, footprint, rate
 from trajectory_tools import datasets
@@ -59,10 +58,3 @@ def sample(game: str, shape: tuple[int, ...], rows: int) -> Work:
 def dataset(game: str, shape: tuple[int, ...], rows: int) -> Work:
     recorded, buffer = _shared(game, shape, rows)
     return _work(recorded, iter(datasets.sample(buffer, VIEW, atari.BATCH)).__next__)
-
-
-def dataset_in_graph(game: str, shape: tuple[int, ...], rows: int) -> Work:
-    recorded, buffer = _shared(game, shape, rows)
-    batches = iter(datasets.sample(buffer, VIEW, atari.BATCH))
-    read = tf.function(lambda: reading.touch(next(batches))).get_concrete_function()
-    return Work(rate(read), _work(recorded, batches.__next__).delivery)

@@ -1,11 +1,13 @@
 """cpprb, holding whole transitions so that a batch needs no second look-up."""
 
+import functools
+
 import cpprb
 import numpy as np
 
 from benchmarks import data
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Work, adding, cycling, footprint, rate
+from benchmarks.work import Delivery, Work, adding, after, cycling, footprint, rate
 
 
 def _fields(rows: data.Rows) -> dict:
@@ -33,22 +35,38 @@ def add(load: Workload) -> Work:
     return adding(step, load.capacity, buffer.get_stored_size)
 
 
-def transitions(load: Workload) -> Work:
+def _add_tick(load: Workload, buffer):
+    return cycling(lambda tick: buffer.add(**tick), data.transition_ticks(load))
+
+
+def transitions(load: Workload, live: bool) -> Work:
     buffer = _filled(load)
-    delivery = _check(load, buffer.sample(load.batch_size))
-    return Work(rate(lambda: buffer.sample(load.batch_size)), delivery)
+    sample = functools.partial(buffer.sample, load.batch_size)
+    delivery = _check(load, sample())
+    return Work(rate(after(_add_tick(load, buffer), sample) if live else sample), delivery)
 
 
-def prioritised(load: Workload) -> Work:
+def prioritised(load: Workload, in_graph: bool = False) -> Work:
+    """`in_graph` passes each batch to a `tf.function`."""
     buffer = _filled(load, cpprb.PrioritizedReplayBuffer, alpha=data.ALPHA)
-    errors = data.td_errors(load)
+    errors, add_tick = data.td_errors(load), _add_tick(load, buffer)
+    sample = functools.partial(buffer.sample, load.batch_size, beta=data.BETA)
+    delivery, learn = _check(load, sample()), _learner(sample()) if in_graph else len
 
-    def step() -> data.Rows:
-        batch = buffer.sample(load.batch_size, beta=data.BETA)
+    def step() -> None:
+        add_tick()
+        batch = sample()
+        learn(batch)
         buffer.update_priorities(batch["indexes"], errors)
-        return batch
 
-    return Work(rate(step), _check(load, step()))
+    return Work(rate(step), delivery)
+
+
+def _learner(example: data.Rows):
+    import tensorflow as tf
+
+    call = tf.function(lambda *leaves: tf.size(leaves[0])).get_concrete_function(*example.values())
+    return lambda batch: call(*map(tf.convert_to_tensor, batch.values()))
 
 
 def memory(load: Workload) -> Work:

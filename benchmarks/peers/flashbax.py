@@ -1,13 +1,14 @@
 """Flashbax: every call is compiled, donates what it changes, and leaves its batch in JAX."""
 
+import itertools
+
 import flashbax
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchmarks import data
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Work, adding, cycling, rate
+from benchmarks.work import Work, adding, cycling, rate
 
 # On a CPU, handing each call to another thread costs more than the call.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -32,10 +33,6 @@ def _filled(load: Workload, length: int, **options):
     for ids in data.wrapping_ids(load):
         state = extend(state, data.rows(load, ids.T))
     return buffer, state
-
-
-def _check(load: Workload, batch: dict) -> Delivery:
-    return data.check_windows(load, *(np.asarray(batch[name]) for name in data.CHECKED[:3]))
 
 
 def add(load: Workload) -> Work:
@@ -65,11 +62,7 @@ def windows(load: Workload, length: int) -> Work:
         key.block_until_ready()
         return batch
 
-    return Work(rate(step), _check(load, step()))
-
-
-def transitions(load: Workload) -> Work:
-    return windows(load, 2)
+    return Work(rate(step), data.check_columns(load, step()))
 
 
 def prioritised(load: Workload) -> Work:
@@ -77,6 +70,8 @@ def prioritised(load: Workload) -> Work:
     buffer, state = _filled(load, 2, make=make, priority_exponent=data.ALPHA)
     key, errors = jax.random.PRNGKey(0), data.td_errors(load)
     update = jax.jit(buffer.set_priorities, donate_argnums=0)
+    extend = jax.jit(buffer.add, donate_argnums=0)
+    ticks = itertools.cycle(jax.tree.map(lambda leaf: leaf[:, None], data.ticks(load)))
 
     # Two calls, because a learner computes the errors between them.
     @jax.jit
@@ -86,11 +81,12 @@ def prioritised(load: Workload) -> Work:
         weights = batch.probabilities**-data.BETA
         return key, batch, weights / weights.max()
 
-    def step() -> dict:
+    def step() -> None:
         nonlocal key, state
+        state = extend(state, next(ticks))
         key, batch, _ = sample(state, key)
         state = update(state, batch.indices, errors)
         state.is_full.block_until_ready()
-        return batch.experience
 
-    return Work(rate(step), _check(load, step()))
+    delivery = data.check_columns(load, sample(state, key)[1].experience)
+    return Work(rate(step), delivery)

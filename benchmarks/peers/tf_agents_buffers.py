@@ -10,7 +10,7 @@ from tf_agents.specs import tensor_spec
 from benchmarks import data, reading
 from benchmarks.data import Workload
 from benchmarks.peers.tf_agents_common import filter_episodes, spec, trajectory
-from benchmarks.work import Delivery, Work, adding, cycling, rate
+from benchmarks.work import Work, adding, cycling, rate
 
 
 @functools.cache
@@ -39,11 +39,6 @@ def _add_tick(load: Workload, buffer: TFUniformReplayBuffer, then=lambda: None):
 
     call = function.get_concrete_function(*ticks[0])
     return cycling(lambda tick: call(*map(tf.convert_to_tensor, tick)), ticks)
-
-
-def add(load: Workload) -> Work:
-    buffer = _filled(load)
-    return Work(rate(_add_tick(load, buffer)), Delivery(int(buffer.num_frames())))
 
 
 def add_in_python(load: Workload) -> Work:

@@ -10,7 +10,6 @@ import warnings
 
 import numpy as np
 import torch
-import zstandard
 from torchrl.data import CompressedListStorage, ReplayBuffer
 
 from benchmarks import atari
@@ -26,21 +25,11 @@ class _Storage(CompressedListStorage):
 
 
 @functools.lru_cache(2)
-def _filled(game: str, shape: tuple[int, ...], dictionary: bool) -> tuple[ReplayBuffer, np.ndarray]:
+def _filled(game: str, shape: tuple[int, ...]) -> tuple[ReplayBuffer, np.ndarray]:
     """The whole recording, and the number of the row that each item acts on."""
     recorded = atari.frames(game, shape)
     rows = len(recorded)
-    shared = None
-    if dictionary:
-        some = np.random.default_rng(0).permutation(len(recorded))[
-            : (1 << 20) // recorded[0].nbytes
-        ]
-        content = recorded[some[:32]].tobytes()
-        shared = zstandard.ZstdCompressionDict(content, zstandard.DICT_TYPE_RAWCONTENT)
-    compress = zstandard.ZstdCompressor(
-        5 if dictionary and shape == atari.SMALL else 3, shared
-    ).compress
-    decompress = zstandard.ZstdDecompressor(shared).decompress
+    compress, decompress = atari.codec(recorded)
     storage = _Storage(
         rows,
         compression_fn=lambda frames: compress(frames.numpy()),
@@ -54,9 +43,9 @@ def _filled(game: str, shape: tuple[int, ...], dictionary: bool) -> tuple[Replay
     return buffer, numbers
 
 
-def sample(game: str, shape: tuple[int, ...], dictionary: bool, threads: int) -> Work:
+def sample(game: str, shape: tuple[int, ...], threads: int) -> Work:
     """`threads` share the stacking. They gain on idle cores, and lose much on busy ones."""
-    recorded, (buffer, numbers) = atari.frames(game, shape), _filled(game, shape, dictionary)
+    recorded, (buffer, numbers) = atari.frames(game, shape), _filled(game, shape)
     actions, rewards_and_discounts = torch.from_numpy(numbers), torch.ones(len(numbers), 2)
 
     def draw():

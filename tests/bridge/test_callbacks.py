@@ -25,7 +25,7 @@ def afterwards():
             next(resting)
     except tf.errors.InvalidArgumentError:
         print("the old iterator fails")
-    print("a new one gives", len(next(iter(buffer.as_dataset(2)))[1].ids))
+    print("a new one gives", len(next(iter(buffer.as_dataset(2).skip(0)))[1].ids))
 
 import tensorflow as tf
 from tests.twin import example
@@ -35,7 +35,7 @@ from trajectory_tools.bridge import callbacks
 calls, advance = [], callbacks._advance
 callbacks._advance = lambda *args: calls.append(None) or advance(*args)
 buffer, usual, callbacks._WAITING_MICROSECONDS = example(), callbacks._WAITING_MICROSECONDS, 1
-resting = iter(buffer.as_dataset(2))
+resting = iter(buffer.as_dataset(2).skip(0))
 callbacks._WAITING_MICROSECONDS = usual
 busy = [
     iter(dataset.repeat().prefetch(10_000_000))
@@ -57,7 +57,7 @@ assert calls
 def test_iterators_leave_nothing_behind():
     before = len(callbacks._cursors)
     for _ in range(10):
-        next(iter(example().as_dataset(2)))
+        next(iter(example().as_dataset(2).skip(0)))
         gc.collect()
     assert len(callbacks._cursors) <= before + 2
 
@@ -75,7 +75,7 @@ def test_a_traced_function_may_outlive_its_iterator_and_dataset():
 
 def test_an_iterator_that_opens_during_the_closing_is_closed(monkeypatch):
     monkeypatch.setattr(callbacks, "_WAITING_MICROSECONDS", 1)
-    dataset, opened = example().as_dataset(2), []
+    dataset, opened = example().as_dataset(2).skip(0), []
 
     def open_one(_):
         opened.append(iter(dataset))

@@ -270,4 +270,4 @@ def test_streamed_samples_cover_every_item_equally(tmp_path):
         slow.items(tt.Episodes(8))
     )
     with pytest.raises(tf.errors.InvalidArgumentError, match="memory_budget"):
-        every_item(tmp_path, tt.Episodes(), tf_data=True, memory_budget=500)
+        every_item(tmp_path, tt.Episodes(), memory_budget=500)

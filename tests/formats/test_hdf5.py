@@ -121,7 +121,7 @@ def test_many_short_episodes_with_large_fields(tmp_path, storage, has_next):
     assert len(set(tt.episode_table(files)["id"])) == len(lines_of(expected))
     assert len(files.series["agent"].containers) == 1
     view = tt.Transitions(2, gamma=0.5, fields=["at"])
-    shuffled = every_item(files, view, tf_data=True, shuffle=True, memory_budget=200_000)
+    shuffled = every_item(files, view, shuffle=True, memory_budget=200_000)
     assert sorted(shuffled) == sorted(every_item(expected, view))
 
 

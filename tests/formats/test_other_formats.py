@@ -145,7 +145,7 @@ def test_open_cut_and_headless_episodes_give_the_same_items(tmp_path, format):
     views = [tt.Transitions(2, gamma=0.5), tt.Episodes(8)]
     for view in views + [tt.Windows(3), tt.Rollouts(4)] * (format == "rlds"):
         assert sorted(twin.every_item(files, view)) == sorted(twin.every_item(buffer, view))
-    streamed = twin.every_item(files, views[0], tf_data=True, shuffle=True, memory_budget=6000)
+    streamed = twin.every_item(files, views[0], shuffle=True, memory_budget=6000)
     assert sorted(streamed) == sorted(twin.every_item(buffer, views[0]))
     assert tt.check(files) == []
     chains = files.series["agent"].chains(False)

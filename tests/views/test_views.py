@@ -115,9 +115,7 @@ def test_buffers_and_files_give_the_twins_items_once(view, compression, tmp_path
     assert every_item(buffer, view) == expected
     assert every_item(tmp_path, view) == expected
     assert every_item(tmp_path, view, memory_budget=30_000, batch_size=2) == expected
-    shuffled = every_item(
-        tmp_path, view, 2, tf_data=True, memory_budget=30_000, shuffle=True, seed=0
-    )
+    shuffled = every_item(tmp_path, view, 2, memory_budget=30_000, shuffle=True, seed=0)
     assert shuffled != expected
     assert sorted(shuffled) == sorted(expected)
 

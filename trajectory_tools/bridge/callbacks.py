@@ -34,6 +34,9 @@ class Cursor(Protocol):
         """The next element's arrays, and the bookmark of the element after it."""
 
 
+OpenAt = Callable[[Bookmark], Cursor]
+
+
 class _Open(NamedTuple):
     cursor: Cursor
     is_open: Array
@@ -45,9 +48,7 @@ _calls_under_way: list[None] = []
 _closing = threading.Event()
 
 
-def dataset(
-    open_at: Callable[[Bookmark], Cursor], signature: Sequence[Any], shape: Callable[[Any], Any]
-) -> Any:
+def dataset(open_at: OpenAt, signature: Sequence[Any], shape: Callable[[Any], Any]) -> Any:
     """Each iterator opens a cursor, at first with an empty bookmark, and calls it again and again.
 
     `shape` makes the final dataset from that endless one. It is applied where tf.data's optimiser
@@ -133,7 +134,7 @@ def shared(shape: tuple[int, ...], value: bool | int | list[int]) -> Array:
     return array
 
 
-def _advance(open_at: Callable[[Bookmark], Cursor], state: Array, caller: object) -> list[Array]:
+def _advance(open_at: OpenAt, state: Array, caller: object) -> list[Array]:
     """The state is a ticket and a bookmark. A ticket is good for one call, so a state that comes
     from a checkpoint finds no cursor, and opens one. A cursor goes when its ticket does."""
     ticket, *bookmark = state.tolist() or [0]

@@ -7,20 +7,30 @@ which `tests/bridge/test_internals.py` has passed.
 import abc
 import contextlib
 import copy
+import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
+import numpy as np
+import optree
 import tensorflow as tf
 from tensorflow.core.protobuf.struct_pb2 import StructuredValue as StructuredValue
 from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
-from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
+from tensorflow.python.data.ops.dataset_ops import NumpyIterator, UnaryUnchangedStructureDataset
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.data.util import nest
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.framework.tensor import BoundedTensorSpec as BoundedTensorSpec
+from tensorflow.python.ops.gen_dataset_ops import iterator_get_next
 from tensorflow.python.saved_model import nested_structure_coder, registration
 from tensorflow.python.trackable.base import Trackable
+
+from trajectory_tools.schema.specs import Array
 
 
 def encode_specs(specs: Any) -> bytes:
@@ -75,6 +85,79 @@ class DatasetWrapper(UnaryUnchangedStructureDataset):  # type: ignore[misc]
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, dataset._variant_tensor)
+
+
+def as_tensors(arrays: list[Array]) -> list[tf.Tensor]:
+    """They share aligned arrays' memory. The public call copies, and is ten times as slow."""
+    return [EagerTensor(array, None) for array in arrays]
+
+
+class QuickIterator(OwnedIterator):  # type: ignore[misc]
+    """tf.data's spends three quarters of a small batch's time on putting its nest together."""
+
+    @functools.cached_property
+    def _packing(self) -> tuple[list[int], Any] | None:
+        """Each leaf's place among the tensors, and the nest's structure, if both are plain."""
+        specs = nest.flatten(self.element_spec)
+        if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+            return None
+        numbered = nest.pack_sequence_as(self.element_spec, range(len(specs)))
+        places, tree = optree.tree_flatten(numbered)
+        return (places, tree) if all(type(place) is int for place in places) else None
+
+    def _next_internal(self) -> Any:
+        return self._next_element()
+
+    def _next_element(self) -> Any:
+        if not tf.executing_eagerly() or context.is_async() or self._packing is None:
+            return super()._next_internal()
+        places, tree = self._packing
+        types, shapes = self._flat_output_types, self._flat_output_shapes
+        tensors = iterator_get_next(self._iterator_resource, types, shapes)
+        return tree.unflatten([tensors[place] for place in places])
+
+
+class QuickNumpyIterator(NumpyIterator):  # type: ignore[misc]
+    """The same saving, for nests of plain tensors."""
+
+    def __next__(self) -> Any:
+        return optree.tree_map(_read_only, next(self._iterator))
+
+
+def _read_only(tensor: Any) -> Any:
+    array = tensor._numpy()
+    if isinstance(array, np.ndarray):
+        array.setflags(write=False)
+    return array
+
+
+_DATASET_STATE = "_variant_tensor_attr", "_input_dataset", "_graph_attr", "_options_attr"
+_ITERATOR_STATE = (
+    "_iterator_resource",
+    "_dataset",
+    "_element_spec",
+    "_flat_output_types",
+    "_flat_output_shapes",
+    "_get_next_call_count",
+)
+
+
+class Deferred:
+    """A dataset or iterator that takes on the state of `_make()` when TensorFlow first reads it."""
+
+    _turn: threading.RLock
+    _is_made = False
+
+    def _make(self) -> Any:
+        raise NotImplementedError
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _DATASET_STATE + _ITERATOR_STATE:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        with self._turn, tf.init_scope():
+            if not self._is_made:
+                vars(self).update(vars(self._make()), _is_made=True)
+        return object.__getattribute__(self, name)
 
 
 class ReadVariable(Protocol):

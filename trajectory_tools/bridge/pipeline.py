@@ -16,8 +16,9 @@ import optree
 import tensorflow as tf
 
 from trajectory_tools.bridge import callbacks, sized
-from trajectory_tools.bridge.callbacks import Bookmark, plain
+from trajectory_tools.bridge.callbacks import Bookmark, OpenAt, plain
 from trajectory_tools.bridge.cursor import BLOCK_BYTES, Cursor, fingerprint
+from trajectory_tools.bridge.direct import Route
 from trajectory_tools.bridge.tensors import spec_like
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.specs import Array
@@ -59,13 +60,13 @@ def dataset(
         shape = [batch_size if is_endless else None, *leaf.shape[1:]]
         if is_ragged and leaf.ndim > 1:
             shape[1] = None
-        return spec_like(leaf, [None, *shape] if most > 1 else shape)
+        return spec_like(leaf, shape)
 
-    def pack(_: Any, *tensors: Any) -> Any:
+    def pack(tensors: Sequence[Any]) -> Any:
+        if isinstance(feeds, Feed):
+            return flat[0][1].unflatten(tensors)
         remaining = iter(tensors)
         batches = [tree.unflatten(itertools.islice(remaining, len(part))) for part, tree in flat]
-        if isinstance(feeds, Feed):
-            return batches[0]
         return tuple(dict(zip(feeds, halves)) for halves in zip(*batches))
 
     def batches(blocks: Any) -> Any:
@@ -73,7 +74,7 @@ def dataset(
             blocks = blocks.take_while(plain(lambda alive, *_: tf.size(alive) > 0))
         if most > 1:
             blocks = blocks.flat_map(_slices).filter(callbacks.first)
-        blocks = blocks.map(plain(pack))
+        blocks = blocks.map(plain(lambda _, *tensors: pack(tensors)))
         return blocks if is_batched else blocks.unbatch()
 
     def open_at(bookmark: Bookmark) -> Cursor:
@@ -84,12 +85,21 @@ def dataset(
         most_items = max(feed.count() for feed in parts if feed.count is not None)
         return max(-(-most_items // batch_size) - start, 0)
 
-    signature = [tf.TensorSpec([None], tf.bool), *map(spec_of, leaves)]
-    made = callbacks.dataset(open_at, signature, batches)
+    specs = list(map(spec_of, leaves))
+
+    def traced(open_at: OpenAt) -> Any:
+        outer = [None] if most > 1 else []
+        signature = [tf.TensorSpec([*outer, *spec.shape], spec.dtype) for spec in specs]
+        return callbacks.dataset(open_at, [tf.TensorSpec([None], tf.bool), *signature], batches)
+
+    count: sized.Length = length
     if is_endless:
-        return sized.finished(made, int(tf.data.INFINITE_CARDINALITY))
-    is_known = is_fixed and not any(feed.is_streamed for feed in parts)
-    return sized.finished(made, length() if is_known else length)
+        count = int(tf.data.INFINITE_CARDINALITY)
+    elif is_fixed and not any(feed.is_streamed for feed in parts):
+        count = length()
+    if not is_batched:
+        return sized.finished(traced(open_at), count)
+    return sized.direct(Route(open_at, most > 1, pack, pack(specs), traced), count)
 
 
 class _Opener:

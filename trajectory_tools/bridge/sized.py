@@ -1,25 +1,42 @@
 """What tf.data should know of our datasets. Options would spread to every pipeline they join."""
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
-from trajectory_tools.bridge import unbatching
-from trajectory_tools.bridge.internals import DatasetWrapper
+from trajectory_tools.bridge import internals, unbatching
+from trajectory_tools.bridge.callbacks import OpenAt
+from trajectory_tools.bridge.direct import DirectIterator, Route
+
+Length = int | Callable[[], int] | None
+"""A function if it may change or is dear to find, and None if it is unknown."""
 
 
-def finished(dataset: Any, length: int | Callable[[], int] | None) -> tf.data.Dataset:
-    """`length` is a function if it may change or is dear to find, and None if it is unknown."""
+def finished(dataset: Any, length: Length) -> tf.data.Dataset:
+    return _Dataset(_ended(dataset, length), length if callable(length) else None)
+
+
+def direct(route: Route, length: Length) -> tf.data.Dataset:
+    """The same as `finished`, but nothing is traced while only Python reads it."""
+    if tf.executing_eagerly():
+        return _DirectDataset(route, length)
+    return finished(route.traced(route.open_at), length)
+
+
+def _ended(dataset: Any, length: Length) -> Any:
     if isinstance(length, int):
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
     # tf.data adds a prefetch to any pipeline that ends without one, and its batches would go stale.
-    return _Dataset(dataset.prefetch(0), length if callable(length) else None)
+    return dataset.prefetch(0)
 
 
 def renewed(dataset: Any, latest: Callable[[], Any]) -> tf.data.Dataset:
-    """Iterates over the `latest` dataset instead, whenever there is one."""
-    return _Dataset(dataset, dataset.length, latest)
+    """Makes it iterate over the `latest` dataset instead, whenever there is one."""
+    dataset.latest = latest
+    return dataset
 
 
 def _kept(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -31,7 +48,7 @@ def _kept(method: Callable[..., Any]) -> Callable[..., Any]:
     return kept
 
 
-class _Dataset(DatasetWrapper):
+class _Dataset(internals.DatasetWrapper):
     """The commonest transformations return one of these again."""
 
     # These may stand between a dataset and the `unbatch` of TF-Agents' `PPOLearner`.
@@ -51,11 +68,16 @@ class _Dataset(DatasetWrapper):
         repeated: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(dataset)
-        self.length, self._latest, self._repeated = length, latest, repeated
+        self.length, self.latest, self._repeated = length, latest, repeated
 
     def __iter__(self) -> Any:
-        latest = self._latest()
-        return super().__iter__() if latest is None else iter(latest)
+        latest = self.latest()
+        if latest is not None:
+            return iter(latest)
+        return self._eager_iterator() if tf.executing_eagerly() else super().__iter__()
+
+    def _eager_iterator(self) -> Any:
+        return internals.QuickIterator(self)
 
     def cardinality(self) -> Any:
         if self.length is None or not tf.executing_eagerly():
@@ -87,7 +109,41 @@ class _Dataset(DatasetWrapper):
 
     def _latest_through(self, transform: Callable[[Any], Any]) -> Callable[[], Any]:
         def latest() -> Any:
-            source = self._latest()
+            source = self.latest()
             return None if source is None else transform(source)
 
         return latest
+
+
+class _DirectDataset(internals.Deferred, _Dataset):
+    def __init__(self, route: Route, length: Length) -> None:
+        self._route, self._count, self._turn = route, length, threading.RLock()
+        self.length = length if callable(length) else None
+        self.latest, self._repeated = lambda: None, None
+        usual = self._traced = functools.cache(lambda: route.traced(route.open_at))
+
+        def for_iterator(open_at: OpenAt) -> Any:
+            """It may start part of the way through, so it has no length to assert."""
+            return _ended(usual() if open_at is route.open_at else route.traced(open_at), None)
+
+        self._iterators_route = route._replace(traced=for_iterator)
+
+    def _make(self) -> Any:
+        return internals.DatasetWrapper(_ended(self._traced(), self._count))
+
+    def _eager_iterator(self) -> Any:
+        return DirectIterator(self._iterators_route)
+
+    @property
+    def element_spec(self) -> Any:
+        return self._route.element_spec
+
+    def cardinality(self) -> Any:
+        if isinstance(self._count, int):
+            return tf.constant(self._count, tf.int64)
+        return super().cardinality()
+
+    def as_numpy_iterator(self) -> Any:
+        if not tf.executing_eagerly():
+            return super().as_numpy_iterator()
+        return internals.QuickNumpyIterator(self)
