@@ -89,6 +89,7 @@ class DatasetWrapper(UnaryUnchangedStructureDataset):  # type: ignore[misc]
 
 def as_tensors(arrays: list[Array]) -> list[tf.Tensor]:
     """They share aligned arrays' memory. The public call copies, and is ten times as slow."""
+    context.ensure_initialized()
     return [EagerTensor(array, None) for array in arrays]
 
 
