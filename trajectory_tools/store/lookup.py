@@ -4,7 +4,7 @@ import numpy as np
 
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.grids import ABSENT
-from trajectory_tools.store.index import OLDEST, WRITTEN, RowIndex
+from trajectory_tools.store.index import OLDEST, WRITTEN, RowIndex, slot_of
 from trajectory_tools.store.native import address, inline, kernel, prefetch, reserve, scramble
 
 
@@ -16,9 +16,14 @@ class Lookup:
         self._table = np.zeros(1, np.int32)
         self._seen = self._filled = 0
 
-    def find(self, episodes: Array, steps: Array) -> Array:
-        """The id of the row for each key, or ABSENT."""
+    def find(self, episodes: Array, steps: Array, guess: Array | None = None) -> Array:
+        """The id of the row for each key, or ABSENT. A `guess` that is all right is returned.
+
+        Agents that are always there together have the same ids, and so need no table.
+        """
         index = self._index
+        if guess is not None and _are_at(guess, episodes, steps, index.entries, index.counters):
+            return guess
         if self._seen != index.written:
             start = max(self._seen, index.oldest)
             self._filled += index.written - start
@@ -35,6 +40,21 @@ class Lookup:
 def _home(episode: int, step: int, size: int) -> int:
     key = scramble(np.uint64(episode)) + np.uint64(step)
     return int(np.int64(scramble(key) & np.uint64(size - 1)))
+
+
+@kernel
+def _are_at(ids: Array, episodes: Array, steps: Array, entries: Array, counters: Array) -> bool:
+    oldest, capacity = counters[OLDEST], len(entries)
+    origin, rows = oldest - oldest % capacity, ids.ravel()
+    for row in rows:
+        if not oldest <= row < counters[WRITTEN]:
+            return False
+        prefetch(address(entries) + entries.itemsize * slot_of(row, origin, capacity))
+    for row, episode, step in zip(rows, episodes.ravel(), steps.ravel()):
+        entry = entries[slot_of(row, origin, capacity)]
+        if entry.episode != episode or entry.step != step:
+            return False
+    return True
 
 
 @kernel

@@ -231,11 +231,11 @@ class Store:
         anchors.catch_up()
         return anchors
 
-    def find(self, episodes: Array, steps: Array) -> Array:
+    def find(self, episodes: Array, steps: Array, guess: Array | None = None) -> Array:
         """The ids of the rows for these environment steps. Call with the lock held."""
         if self._lookup is None:
             self._lookup = Lookup(self.known_ring().index)
-        return self._lookup.find(episodes, steps)
+        return self._lookup.find(episodes, steps, guess)
 
     def futures(self) -> Futures:
         """Call with the lock held."""

@@ -15,7 +15,7 @@ from trajectory_tools.store import grids
 from trajectory_tools.store.anchors import PAD, Reach
 from trajectory_tools.store.grids import ABSENT
 from trajectory_tools.store.index import RowIndex
-from trajectory_tools.store.native import kernel
+from trajectory_tools.store.native import address, kernel, prefetch
 from trajectory_tools.views.reader import Reader
 from trajectory_tools.views.sequences import Sequences
 from trajectory_tools.views.steps import Steps
@@ -49,6 +49,7 @@ class Alignment(NamedTuple):
     anchors: Array  # [agents, B]; ABSENT in the lines that go by step.
     lines_by_step: Array
     cells: Array  # [agents, those lines, columns]
+    are_all_there: bool  # Whether no anchor is ABSENT.
 
     @classmethod
     def of(cls, index: RowIndex, view: AnyView, steps: Array, agents: list[Reader]) -> "Alignment":
@@ -70,15 +71,15 @@ class Alignment(NamedTuple):
         cells = np.empty((len(agents), *grid.shape), np.int64)
         if len(lines):
             is_complete[lines], anchors[:, lines] = _cells(index, view, grid, agents, cells), ABSENT
-        return cls(is_complete, anchors, lines, cells)
+        return cls(is_complete, anchors, lines, cells, bool((anchors != ABSENT).all()))
 
     def grid(self, agent: int, reader: Reader) -> Array:
         if reader.view.is_by_step:
             return self.cells[agent]  # type: ignore[no-any-return]
         anchors, index = self.anchors[agent], reader.store.known_ring().index
-        is_present = anchors != ABSENT
-        if is_present.all():
+        if self.are_all_there:
             return reader.view.grid(index, anchors)
+        is_present = anchors != ABSENT
         own = reader.view.grid(index, anchors[is_present])
         grid = np.full((len(anchors), own.shape[1]), ABSENT)
         grid[is_present] = own
@@ -101,8 +102,9 @@ def _anchors(index: RowIndex, steps: Array, agents: list[Reader]) -> tuple[Array
         (entries["episode"].copy(), entries["step"].copy()),
     )
     anchors = np.empty((len(agents), len(steps)), np.int64)
+    ids = None
     for number, reader in enumerate(agents):
-        ids, own_entries = reader.store.find(*keys), reader.store.known_ring().index.entries
+        ids, own_entries = reader.store.find(*keys, ids), reader.store.known_ring().index.entries
         _count_anchors(ids, missing, own_entries, reader.anchors().valid, anchors, number)
     return missing == 0, anchors
 
@@ -112,10 +114,12 @@ def _count_anchors(
     ids: Array, missing: Array, entries: Array, valid: Array, anchors: Array, agent: int
 ) -> None:
     """Counts each row that is a valid anchor or a boundary row. The latter is an absence."""
-    for i in range(len(ids)):
+    slots = ids % len(entries)
+    for slot in slots:
+        prefetch(address(valid) + slot)
+    for i, slot in enumerate(slots):
         anchors[agent, i] = ABSENT
         if ids[i] != ABSENT:
-            slot = ids[i] % len(entries)
             if entries[slot].flags & ACTS:
                 missing[i] -= valid[slot]
                 anchors[agent, i] = ids[i]
@@ -131,9 +135,9 @@ def _cells(
     missing = np.where(is_real, entries["peers"].astype(np.int64), 0)
     repeats_edges = isinstance(view, Sequences)
     keys = entries["episode"].copy(), np.where(is_real | repeats_edges, entries["step"], -1)
-    is_usable = np.ones(len(grid), bool)
+    is_usable, ids = np.ones(len(grid), bool), None
     for number, reader in enumerate(agents):
-        ids = reader.store.find(*keys)
+        ids = reader.store.find(*keys, ids)
         is_there, rows = ids != ABSENT, np.maximum(ids, 0)
         missing -= is_there & is_real
         cells[number] = np.where(is_there & ~is_real, ~ids, ids)

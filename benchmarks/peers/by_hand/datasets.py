@@ -48,7 +48,8 @@ def _from_arrays(load: Workload, length: int, together: int) -> tf.data.Dataset:
 def _work(load: Workload, dataset, in_graph: bool, add: Callable[[], object] | None) -> Work:
     batches = iter(dataset)
     delivery = data.check_columns(load, next(batches))
-    return Work(reading.batch_rate(batches, in_graph, add), delivery)
+    # A traced function does not keep the Python function of a dataset alive.
+    return Work(reading.batch_rate(batches, in_graph, add), delivery, close=lambda: dataset)
 
 
 def variables(load: Workload, length: int, in_graph: bool, together: int) -> Work:
