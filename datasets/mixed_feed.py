@@ -54,13 +54,14 @@ class _Mixer:
         def take(positions: Array) -> Batch:
             sources = self._sources_at(self._shares, at, positions)
             parts, corrections = [], []
-            for source in np.unique(sources).tolist():
-                drawn = takes[source](positions[sources == source])
+            for source in np.flatnonzero(np.bincount(sources)).tolist():
+                drawn = takes[source](positions.compress(sources == source))
                 corrections.append(self._amend(source, drawn))
                 parts.append(self.layout.leaves(self._components[source].number, drawn))
-            order = sources.argsort(kind="stable").argsort()
+            order = np.empty(len(sources), np.intp)
+            order[sources.argsort(kind="stable")] = np.arange(len(sources))
             batch: Batch = self.layout.unflatten(
-                [np.concatenate(leaf)[order] for leaf in zip(*parts)]
+                [np.concatenate(leaf).take(order, axis=0) for leaf in zip(*parts)]
             )
             if self._settings is not None:  # Then batches are drawn one at a time.
                 ratios = np.concatenate(corrections)[order]

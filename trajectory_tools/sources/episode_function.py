@@ -1,9 +1,10 @@
 """Calls the function of `map_episodes` on one episode, and checks what it returns."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from trajectory_tools.formats.series import OUTLINE, Series
 from trajectory_tools.schema import nests
@@ -28,8 +29,13 @@ class RefusedResult(ValueError):
     """Tells our own errors from those that the function raises."""
 
 
-def apply(function: EpisodeFunction, series: Series, episode: Block) -> Outcome:
-    """`episode` is one of the series', with its large values encoded. It is left as it is."""
+def apply(
+    function: EpisodeFunction, series: Series, episode: Block, layouts: dict[Hashable, Layout]
+) -> Outcome:
+    """`episode` is one of the series', with its large values encoded. It is left as it is.
+
+    `layouts` keeps those of earlier results, as making one takes longer than a short episode.
+    """
     values = _values(series, episode)
     given = [value.copy() for value in values]
     result = function(series.layout.unflatten(given))
@@ -38,10 +44,9 @@ def apply(function: EpisodeFunction, series: Series, episode: Block) -> Outcome:
             f"expected a Trajectory, found {type(result).__name__}. Return episode._replace(...)."
         )
     result = nests.map_with_paths(_as_value, result)
-    layout = Layout.of(result)
+    layout = _checked_layout(result, layouts)
     by_identity = {id(value): field for field, value in enumerate(given)}
     by_name = {name: field for field, name in enumerate(series.layout.names)}
-    _check_parts(layout)
 
     fields: list[Array | int] = []
     for name, value in zip(layout.names, layout.leaves(result)):
@@ -114,6 +119,16 @@ def _check_parts(layout: Layout) -> None:
         )
     if len(set(layout.names)) < len(layout.names):
         raise RefusedResult(f"the fields {layout.names} cannot be told apart by name. Rename one.")
+
+
+def _checked_layout(result: Any, layouts: dict[Hashable, Layout]) -> Layout:
+    leaves, structure = optree.tree_flatten(result)
+    key = structure, *((leaf.dtype, leaf.shape[1:], len(leaf.shape)) for leaf in leaves)
+    if key not in layouts:
+        layout = Layout.of(result)
+        _check_parts(layout)
+        layouts[key] = layout
+    return layouts[key]
 
 
 def _with_step_types_of(source: Layout, layout: Layout) -> Layout:

@@ -28,6 +28,7 @@ class MappedSeries(Series):
         self._newest_are_cut = whole.newest_are_cut()
         self._places: dict[bytes, bytes] = {}  # Of each episode's outcome, by its fingerprint.
         self._sources: list[int | None] = []  # For each field, the one that it is in all episodes.
+        self._layouts: dict[Hashable, Layout] = {}
         self.layout, self.text_bytes = whole.layout, 0
         self._outcomes = cache.temporary(lambda draft: self._apply_to_all(function, draft))
 
@@ -58,7 +59,7 @@ class MappedSeries(Series):
     def _checked(self, function: EpisodeFunction, episode: Block) -> list[Array | int]:
         """The fields of an episode's outcome. The first episode's set the layout."""
         try:
-            outcome = episode_function.apply(function, self._whole, episode)
+            outcome = episode_function.apply(function, self._whole, episode, self._layouts)
             if not self._places:
                 self.layout, self._sources = outcome.layout, _sources_of(outcome.fields)
             if difference := self.layout.difference(outcome.layout):

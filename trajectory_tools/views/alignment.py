@@ -117,8 +117,8 @@ def _count_anchors(
     slots = ids % len(entries)
     for slot in slots:
         prefetch(address(valid) + slot)
-    for i, slot in enumerate(slots):
-        anchors[agent, i] = ABSENT
+    for i in range(len(ids)):
+        anchors[agent, i], slot = ABSENT, int(slots[i])
         if ids[i] != ABSENT:
             if entries[slot].flags & ACTS:
                 missing[i] -= valid[slot]
