@@ -36,7 +36,7 @@ class Decoder:
         self.file = file
         with naming_damage(file.path):
             # Left to guess the format, FFmpeg would follow a playlist to other files and hosts.
-            self._container = av.open(file.path, format="mp4", metadata_errors="ignore")
+            self._container = av.open(file.path, format="mp4")
         streams = self._container.streams.video
         if not streams or not streams[0].time_base or streams[0].codec_context is None:
             self.close()
