@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import trajectory_tools as tt
 from tests import twin
 from trajectory_tools import datasets
 from trajectory_tools.bridge import callbacks
+from trajectory_tools.views.reader import Reader
 
 VIEWS = [tt.Windows(2), tt.Transitions(2, 0.5), tt.Episodes(), tt.Rollouts(3), tt.Chunks(2, 3)]
 
@@ -98,6 +100,30 @@ def test_an_empty_buffer_fails_alike_and_can_then_be_read(start):
         next(iterator)
     buffer.add_episode(twin.stack(twin.episode(500, [1], True)))
     assert np.min(next(iterator)[0].observation) >= 500
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("interrupted", [2, 3])
+def test_a_pass_loses_nothing_to_ctrl_c(compression, interrupted, tmp_path, monkeypatch):
+    buffer = twin.filled(0, capacity=600, lanes=3, ticks=200)[0]
+    tt.export(buffer, tmp_path / "run", compression=compression)
+
+    def made():
+        view = tt.Windows(2)
+        return datasets.single_pass(tmp_path / "run", view, 3, True, 0, memory_budget=20_000)
+
+    expected, iterator, found = list(made()), iter(made()), []
+    calls, read = itertools.count(1), Reader.read
+
+    def interrupting(*arguments):
+        if next(calls) == interrupted:
+            raise KeyboardInterrupt
+        return read(*arguments)
+
+    monkeypatch.setattr(Reader, "read", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        found.extend(iterator)
+    assert_same_tensors([*found, *iterator], expected)
 
 
 def test_threads_share_an_iterator_and_get_each_batch_once():

@@ -60,9 +60,10 @@ class DirectIterator(internals.Deferred, internals.QuickIterator):
     def _advance(self) -> tuple[list[Array], Bookmark]:
         """Fails with the errors that tf.data would give."""
         try:
-            if self._cursor is None:
-                self._cursor = self._route.open_at([])
-            return self._cursor.advance()
+            return self._opened().advance()
+        except KeyboardInterrupt:
+            self._cursor = None  # It may have stopped anywhere, so another starts at its bookmark.
+            raise
         except tf.errors.OpError:
             raise
         except Exception as error:
@@ -71,14 +72,19 @@ class DirectIterator(internals.Deferred, internals.QuickIterator):
                 raise tf.errors.InvalidArgumentError(None, None, message) from error
             raise tf.errors.UnknownError(None, None, message) from error
 
+    def _opened(self) -> Cursor:
+        if self._cursor is None:
+            self._cursor = self._route.open_at([] if self._block is None else self._block[1])
+        return self._cursor
+
     def _make(self) -> Any:
         route = self._route
-        if self._cursor is None or self._block is None:
+        if self._block is None:
             return internals.QuickIterator(route.traced(route.open_at))
         # tf.data holds a bookmark only once it has read, so it is given a used batch to discard.
         alive = self._block[0][0]
         alive[1 : self._taken] = False
-        handed = [_Repeating(self._cursor, self._block)]
+        handed = [_Repeating(self._opened(), self._block)]
         made = internals.QuickIterator(
             route.traced(lambda bookmark: handed.pop() if handed else route.open_at(bookmark))
         )
