@@ -31,7 +31,6 @@ bench: .venv/dev-ready .venvs/reference/ready
 	$(BIN)/python -m benchmarks.many_rows
 	$(BIN)/python -m benchmarks.compression
 	$(BIN)/python -m benchmarks.learners
-	$(BIN)/python -m benchmarks.whole_job
 	$(BIN)/python -m benchmarks.wide
 	$(BIN)/python -m benchmarks.scaling
 

@@ -10,10 +10,11 @@ from tf_agents.networks.q_network import QNetwork
 from tf_agents.specs import ArraySpec, BoundedArraySpec, tensor_spec
 from tf_agents.trajectories import time_step as ts
 
-from benchmarks import data
+from benchmarks import data, tick_tables
 from benchmarks.work import Delivery, Work, rate
 
 LANE_CAPACITY = 250
+EPSILON = 0.1
 OBSERVATION = ArraySpec(data.SMALL.shape, np.float32)
 ACTION = BoundedArraySpec((), np.int64, 0, 4)
 
@@ -67,11 +68,26 @@ class FreeEnvironment(PyEnvironment):
         return self._episode[self._position]
 
 
-def by_agent(step: ts.TimeStep) -> dict[str, ts.TimeStep]:
-    return {
-        agent: ts.TimeStep(step.step_type, step.reward[:, index], step.discount, observation)
-        for index, (agent, observation) in enumerate(step.observation.items())
-    }
+def fill(table: np.ndarray, step: ts.TimeStep) -> None:
+    table[..., tick_tables.STEP_TYPE] = step.step_type[:, None]
+    table[..., tick_tables.REWARD] = step.reward
+    table[..., tick_tables.DISCOUNT] = step.discount[:, None]
+    for index, observation in enumerate(step.observation.values()):
+        table[:, index, tick_tables.OBSERVATION] = observation
+
+
+def time_steps(table: tf.Tensor) -> list[ts.TimeStep]:
+    """Each agent's."""
+    step_types = tf.cast(table[..., tick_tables.STEP_TYPE], tf.int32)
+    columns = tick_tables.REWARD, tick_tables.DISCOUNT, tick_tables.OBSERVATION
+    fields = [step_types, *(table[..., column] for column in columns)]
+    return list(map(ts.TimeStep, *(tf.unstack(field, axis=1) for field in fields)))
+
+
+def actions(policies: dict, table: tf.Tensor) -> tf.Tensor:
+    """`[copies, agents]`."""
+    pairs = zip(policies.values(), time_steps(table), strict=True)
+    return tf.stack([policy.action(step).action for policy, step in pairs], axis=1)
 
 
 def dqn_policies(env: FreeEnvironment) -> dict:
@@ -83,6 +99,7 @@ def dqn_policies(env: FreeEnvironment) -> dict:
             action,
             QNetwork(observation, action, fc_layer_params=(64, 64)),
             tf.keras.optimizers.Adam(),
+            epsilon_greedy=EPSILON,
         ).collect_policy
         for agent in env.agents
     }

@@ -21,8 +21,17 @@ from trajectory_tools import collectors, datasets
 # trajectory_tools comes first: it points TF-Agents at the Keras that it needs.
 from tf_agents import agents, networks  # isort: skip
 
-COPIES, BATCH_SIZE, GAMMA, N_STEP, HISTORY = 16, 256, 0.9, 3, 2
+COPIES, WORKERS, CAPACITY = 16, 2, 100_000
+BATCH_SIZE, GAMMA, N_STEP, HISTORY = 256, 0.9, 3, 2
 STEPS_A_ROUND, UPDATES_A_ROUND = 400, 50
+
+
+def make_env():
+    return collectors.make_env(simple_spread_v4, COPIES, WORKERS, state=False)
+
+
+def make_team(env):
+    return {name: make_agent(env.time_step_spec(name), env.action_spec(name)) for name in env.agents}
 
 
 def make_agent(time_step_spec, action_spec):
@@ -37,6 +46,7 @@ def make_agent(time_step_spec, action_spec):
         epsilon_greedy=0.15,
         n_step_update=N_STEP,
         gamma=GAMMA,
+        train_step_counter=tf.Variable(0, dtype=tf.int64),
         target_update_tau=0.01,
     )
     agent.initialize()
@@ -58,18 +68,18 @@ def updater(team):
     return update
 
 
-def train(env, team, rounds, seed):
-    """Returns the mean return of each round's episodes."""
-    buffers = tt.AgentBuffers(capacity=100_000, seed=seed)
+def train(env, team, seed):
+    """Collects and trains, round after round. Yields the mean return of each one's episodes."""
+    buffers = tt.AgentBuffers(CAPACITY, seed=seed)
     policies = {name: agent.collect_policy for name, agent in team.items()}
     driver = collectors.MultiAgentDriver(env, policies, buffers, seed=seed)
     view = tt.Transitions(N_STEP, GAMMA)
     batches = iter(datasets.sample(buffers, view, UPDATES_A_ROUND * BATCH_SIZE))
-    update, curve = updater(team), []
-    for _ in trange(rounds, desc="Training", unit=" rounds"):
-        curve.append(team_returns(driver.run(steps=STEPS_A_ROUND, progress=False)).mean())
+    update = updater(team)
+    while True:
+        result = driver.run(steps=STEPS_A_ROUND, progress=False)
         update(next(batches)[0])
-    return curve
+        yield team_returns(result).mean()
 
 
 def clone(folder, env, updates, seed):
@@ -121,11 +131,10 @@ def main():
     tf.keras.utils.set_random_seed(seed)
     keras.utils.set_random_seed(seed)
 
-    env = collectors.make_env(simple_spread_v4, num_envs=COPIES, state=False)
-    team = {
-        name: make_agent(env.time_step_spec(name), env.action_spec(name)) for name in env.agents
-    }
-    curve = train(env, team, rounds, seed)
+    env = make_env()
+    team = make_team(env)
+    training = train(env, team, seed)
+    curve = [next(training) for _ in trange(rounds, desc="Training", unit=" rounds")]
     trained = {name: agent.policy for name, agent in team.items()}
 
     print(f"Recording the trained agents in {folder}, and cloning them from it")

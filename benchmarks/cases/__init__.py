@@ -9,6 +9,7 @@ from benchmarks.cases import buffers, collecting, files, sizes
 GROUPS = {
     "collect": collecting.collect_with_policies,
     "workers": collecting.collect_at_random,
+    "job": collecting.whole_job,
     "add": buffers.add,
     "transitions": buffers.transitions,
     "windows": buffers.windows,

@@ -5,30 +5,46 @@ from collections.abc import Iterator
 from benchmarks.case import Case, entry
 from benchmarks.data import Workload
 
+_TF_AGENTS = "peers.tf_agents_collect"
+
 
 def collect_with_policies(small: Workload, image: Workload) -> Iterator[Case]:
-    peer = "peers.tf_agents_collect"
     for copies in (1, 32):
         ours = [
             entry("ours.collect.with_policies", method, copies=copies, method=method)
             for method in ("run", "collect_step")
         ]
+        by_hand = "peers.by_hand.collect.one_call"
         peers = [
-            entry(f"{peer}.fused", "one function", copies=copies, xla=False),
-            entry(f"{peer}.fused", "one function, XLA policies", copies=copies, xla=True),
+            entry(f"{_TF_AGENTS}.fused", "one call a tick", copies=copies),
+            entry(by_hand, "XLA and NumPy", copies=copies, explore_in_numpy=True),
+            entry(by_hand, "XLA", copies=copies, explore_in_numpy=False),
         ]
-        if copies == 1:
-            peers.append(entry(f"{peer}.per_policy", "a function per policy", copies=copies))
-        limit = entry("limits.collect.policy_call", "one XLA call", copies=copies)
-        yield Case(f"Collect, 4 DQN policies, {copies} env", "ticks/s", 2, ours, peers, limit)
+        title = f"Collect with 4 DQN policies in a free environment, batch of {copies}"
+        yield Case(title, "ticks/s", 2, ours, peers)
 
 
 def collect_at_random(small: Workload, image: Workload) -> Iterator[Case]:
-    for copies, workers, target in ((1, 0, 0.85), (8, 0, 0.85), (16, 2, 1.6 * 0.85)):
-        ours = [
-            entry("ours.collect.spread", f"{state=}", copies=copies, workers=workers, state=state)
-            for state in (True, False)
-        ]
-        limit = entry("limits.collect.spread", "bare environment", copies=copies)
-        title = f"Collect simple_spread, {copies} env, {workers} workers"
-        yield Case(title, "steps/s", target, ours, limit=limit, against_limit=True)
+    options = {"copies": 16, "workers": 2}
+    ours = [entry("ours.collect.spread", **options)]
+    bare = entry("peers.by_hand.bare.spread", "the environment alone", copies=16)
+    pools = [
+        entry("peers.gymnasium_pool.spread", "AsyncVectorEnv", **options),
+        entry(f"{_TF_AGENTS}.spread", "ParallelPyEnvironment", **options),
+    ]
+    limit = entry("limits.collect.spread", "two bare processes", **options)
+    title = "Collect simple_spread, 16 copies"
+    yield Case(f"{title} in 2 workers, against other pools", "steps/s", 1, ours, pools, limit)
+    yield Case(f"{title} in 2 workers, against one process", "steps/s", 1.7, ours, [bare], limit)
+    alone = [entry("ours.collect.spread", copies=16, workers=0)]
+    yield Case(f"{title} with no workers", "steps/s", 0.85, alone, limit=bare, against_limit=True)
+
+
+def whole_job(small: Workload, image: Workload) -> Iterator[Case]:
+    ours = [entry("ours.collect.job")]
+    peers = [
+        entry(f"{_TF_AGENTS}.job", "one call a tick", workers=0),
+        entry(f"{_TF_AGENTS}.job", "one call a tick, 2 workers", workers=2),
+    ]
+    limit = entry("limits.collect.job", "steps and updates alone", workers=2)
+    yield Case("The demo: collect, sample and train 3 DQNs", "steps/s", 2, ours, peers, limit)

@@ -1,42 +1,57 @@
-"""Limits of collecting: the policies alone, and the environment alone."""
+"""Limits of collecting: the environment alone, and that with the training alone."""
 
-import itertools
+import multiprocessing
+from multiprocessing.connection import Connection
 
-import numpy as np
-import tensorflow as tf
-
-from benchmarks import arena, particles
-from benchmarks.work import Work, rate
+from benchmarks import particles
+from benchmarks.work import Work
 
 
-def policy_call(copies: int) -> Work:
-    env = arena.FreeEnvironment(copies)
-    policies = arena.dqn_policies(env)
-    first = tf.nest.map_structure(tf.constant, env.reset())
-
-    @tf.function(jit_compile=True)
-    def act(*observations):
-        observation = dict(zip(env.agents, observations, strict=True))
-        steps = arena.by_agent(first._replace(observation=observation))
-        return tf.stack([policies[agent].action(step).action for agent, step in steps.items()])
-
-    inputs = list(first.observation.values())
-    call = act.get_concrete_function(*inputs)
-    return Work(rate(lambda: call(*inputs).numpy()))
+def _play_on_request(pipe: Connection, copies: int, agents: int) -> None:
+    episodes = particles.bare_episodes(copies, agents)
+    while pipe.recv():
+        episodes()
+        pipe.send(None)
 
 
-def spread(copies: int) -> Work:
-    envs = [particles.make() for _ in range(copies)]
-    for seed, env in enumerate(envs):
-        env.reset(seed=seed)
-    agents = envs[0].possible_agents
-    draws = np.random.default_rng(0).integers(5, size=(1000, len(agents))).tolist()
-    actions = itertools.cycle([dict(zip(agents, draw, strict=True)) for draw in draws])
+class _BareProcesses:
+    """Each plays an episode in each of its copies, and waits for nobody meanwhile."""
 
-    def tick() -> None:
-        for env in envs:
-            env.step(next(actions))
-            if not env.agents:
-                env.reset()
+    def __init__(self, copies: int, agents: int, workers: int) -> None:
+        context, self._pipes = multiprocessing.get_context("spawn"), []
+        for _ in range(workers):
+            ours, theirs = context.Pipe()
+            share = theirs, copies // workers, agents
+            context.Process(target=_play_on_request, args=share, daemon=True).start()
+            self._pipes.append(ours)
 
-    return Work(rate(tick, copies))
+    def play(self) -> None:
+        for pipe in self._pipes:
+            pipe.send(True)
+        for pipe in self._pipes:
+            pipe.recv()
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.send(False)
+
+
+def spread(copies: int, workers: int) -> Work:
+    processes = _BareProcesses(copies, particles.AGENTS, workers)
+    measure = particles.steady_rate(processes.play, copies * particles.EPISODE_STEPS)
+    return Work(measure, close=processes.close)
+
+
+def job(workers: int) -> Work:
+    """A round's steps, and then its updates on items that are at hand."""
+    from benchmarks import demo_job  # Here, so that the processes do not load TensorFlow.
+
+    demo, (team, update) = demo_job.demo, demo_job.learners()
+    processes = _BareProcesses(demo.STEPS_A_ROUND // particles.EPISODE_STEPS, len(team), workers)
+    items = demo_job.some_items()
+
+    def one_round() -> None:
+        processes.play()
+        update(items)
+
+    return demo_job.training(one_round, team, processes.close)

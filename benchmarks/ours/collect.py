@@ -3,8 +3,8 @@
 import functools
 
 import trajectory_tools as tt
-from benchmarks import arena, data, particles
-from benchmarks.work import Work, rate
+from benchmarks import arena, data, demo_job, particles
+from benchmarks.work import Delivery, Work
 from trajectory_tools import collectors
 
 TICKS_PER_RUN = 100
@@ -32,14 +32,17 @@ def many_agents(agents: int) -> Work:
     return arena.collecting(env, driver.collect_step, buffers, units=agents * env.batch_size)
 
 
-def spread(copies: int, workers: int, state: bool) -> Work:
-    env = collectors.make_env(particles.make, num_envs=copies, workers=workers, state=state)
+def spread(copies: int, workers: int) -> Work:
+    # The peers do not ask for the global state either.
+    env = collectors.make_env(particles.make, copies, workers, state=False)
     buffers = tt.AgentBuffers(capacity=2 * particles.EPISODE_STEPS * copies)
     driver = collectors.MultiAgentDriver(env, None, buffers, seed=0)
-    steps = particles.EPISODE_STEPS * max(copies, 4)
-    run = functools.partial(driver.run, steps=steps, progress=False)
-    driver.run(steps=particles.EPISODE_STEPS * copies, progress=False)
-    rows = sum(int(buffer.num_frames()) for buffer in buffers.values())
-    if rows < particles.AGENTS * particles.EPISODE_STEPS * copies:
-        raise ValueError(f"One episode in each of {copies} environments stored only {rows} rows.")
-    return Work(rate(run, steps), close=env.close)
+    steps = particles.EPISODE_STEPS * copies
+    measure = particles.steady_rate(functools.partial(driver.run, steps, progress=False), steps)
+    return Work(measure, Delivery(sum(map(len, buffers.values()))), env.close)
+
+
+def job() -> Work:
+    env = demo_job.demo.make_env()
+    team = demo_job.demo.make_team(env)
+    return demo_job.training(demo_job.demo.train(env, team, seed=0).__next__, team, env.close)

@@ -1,80 +1,140 @@
-"""Collecting for several agents with TF-Agents' policies and buffers alone."""
+"""Collecting for several agents, and the whole job, with TF-Agents alone."""
 
+import functools
+from collections.abc import Callable
+
+import numpy as np
 import tensorflow as tf
+from tf_agents.environments import ParallelPyEnvironment, PyEnvironment
 from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuffer
-from tf_agents.trajectories import PolicyStep, from_transition
+from tf_agents.specs import ArraySpec
+from tf_agents.system import multiprocessing
+from tf_agents.trajectories import PolicyStep, TimeStep, from_transition
 
-from benchmarks import arena
+from benchmarks import arena, data, particles, tick_tables
 from benchmarks.work import Work
 
 
-def _parts(copies: int):
-    env = arena.FreeEnvironment(copies)
-    policies = arena.dqn_policies(env)
-    buffers = {
-        agent: TFUniformReplayBuffer(policy.trajectory_spec, copies, arena.LANE_CAPACITY)
+def _buffers(policies: dict, copies: int, length: int) -> dict:
+    return {
+        agent: TFUniformReplayBuffer(policy.trajectory_spec, copies, length)
         for agent, policy in policies.items()
     }
-    return env, policies, buffers
 
 
-def per_policy(copies: int) -> Work:
-    """The usual loop."""
-    env, policies, buffers = _parts(copies)
-    act = {agent: tf.function(policy.action) for agent, policy in policies.items()}
-
-    @tf.function
-    def add(agent, row):
-        buffers[agent].add_batch(row)
-
-    steps = arena.by_agent(env.reset())
-
-    def tick() -> None:
-        nonlocal steps
-        chosen = {agent: act[agent](step) for agent, step in steps.items()}
-        after = arena.by_agent(env.step({agent: c.action.numpy() for agent, c in chosen.items()}))
-        for agent, step in steps.items():
-            add(agent, from_transition(step, chosen[agent], after[agent]))
-        steps = after
-
-    return arena.collecting(env, tick, buffers, units=1)
-
-
-def fused(copies: int, xla: bool) -> Work:
-    """One call a tick, which stores the last transition and chooses the next actions."""
-    env, policies, buffers = _parts(copies)
-    first = env.reset()
+def _store_and_act(policies: dict, buffers: dict, first: np.ndarray) -> Callable:
+    """One call a tick, which stores the last transition and chooses the next actions in XLA."""
+    act = tf.function(lambda table: arena.actions(policies, table), jit_compile=True)
     # Variables carry the previous tick, because every argument makes the call dearer.
-    previous = tf.nest.map_structure(tf.Variable, first)
-    actions = tf.Variable(tf.zeros((len(policies), copies), tf.int64))
-
-    def act(step):
-        steps = arena.by_agent(step)
-        return tf.stack([policies[agent].action(steps[agent]).action for agent in env.agents])
-
-    if xla:
-        act = tf.function(act, jit_compile=True)
+    previous, actions = tf.Variable(first), tf.Variable(tf.zeros(first.shape[:2], tf.int64))
 
     @tf.function
-    def store_and_act(*leaves):
-        step = tf.nest.pack_sequence_as(first, leaves)
-        before = arena.by_agent(tf.nest.map_structure(tf.convert_to_tensor, previous))
-        written = []
-        for index, (agent, after) in enumerate(arena.by_agent(step).items()):
-            row = from_transition(before[agent], PolicyStep(actions[index]), after)
+    def store_and_act(table):
+        steps = arena.time_steps(previous.read_value()), arena.time_steps(table)
+        chosen, written = tf.unstack(actions, axis=1), []
+        for buffer, action, before, after in zip(buffers.values(), chosen, *steps, strict=True):
+            row = from_transition(before, PolicyStep(action), after)
             # Unchained, the buffers' critical sections can deadlock on a machine with few cores.
             with tf.control_dependencies(written):
-                written = [buffers[agent].add_batch(row)]
-        tf.nest.map_structure(lambda variable, leaf: variable.assign(leaf), previous, step)
-        return actions.assign(act(step))
+                written = [buffer.add_batch(row)]
+        previous.assign(table)
+        return actions.assign(act(table))
 
-    call = store_and_act.get_concrete_function(*tf.nest.flatten(first))
-    chosen = actions.numpy()
+    call = store_and_act.get_concrete_function(tf.constant(first))
+    return lambda table: call(tf.constant(table)).numpy()
+
+
+def fused(copies: int) -> Work:
+    env = arena.FreeEnvironment(copies)
+    policies = arena.dqn_policies(env)
+    buffers = _buffers(policies, copies, arena.LANE_CAPACITY)
+    table = tick_tables.empty(copies, len(policies), *arena.OBSERVATION.shape)
+    arena.fill(table, env.reset())
+    store_and_act = _store_and_act(policies, buffers, table)
 
     def tick() -> None:
-        nonlocal chosen
-        step = env.step(dict(zip(env.agents, chosen, strict=True)))
-        leaves = *step[:3], *step.observation.values()
-        chosen = call(*map(tf.convert_to_tensor, leaves)).numpy()
+        actions = store_and_act(table)
+        arena.fill(table, env.step(dict(zip(env.agents, actions.T, strict=True))))
 
     return arena.collecting(env, tick, buffers, units=1)
+
+
+class _Share(PyEnvironment):
+    """A process's copies, whose whole table is the observation."""
+
+    def __init__(self, copies: int, agents: int) -> None:
+        super().__init__()
+        self._copies = particles.Copies(copies, agents)
+
+    def observation_spec(self):
+        return ArraySpec(self._copies.shape, np.float32)
+
+    def action_spec(self):
+        return ArraySpec(self._copies.shape[:2], np.int64)
+
+    def _reset(self) -> TimeStep:
+        return TimeStep(data.MID, 0.0, 1.0, self._copies.reset())
+
+    def _step(self, action) -> TimeStep:
+        return TimeStep(data.MID, 0.0, 1.0, self._copies.step(action))
+
+
+class _Pool:
+    """`particles.Copies`, shared out among the processes of a `ParallelPyEnvironment`."""
+
+    def __init__(self, copies: int, agents: int, workers: int) -> None:
+        _allow_processes()
+        shares = [functools.partial(_Share, copies // workers, agents)] * workers
+        self._pool = ParallelPyEnvironment(shares, start_serially=False)
+        self._shape, self.close = (workers, copies // workers, agents), self._pool.close
+
+    def reset(self) -> np.ndarray:
+        return np.concatenate(self._pool.reset().observation)
+
+    def step(self, actions: np.ndarray) -> np.ndarray:
+        return np.concatenate(self._pool.step(actions.reshape(self._shape)).observation)
+
+
+_allow_processes = functools.cache(multiprocessing.enable_interactive_mode)
+
+
+def spread(copies: int, workers: int) -> Work:
+    pool = _Pool(copies, particles.AGENTS, workers)
+    return particles.at_random(pool.reset(), pool.step, pool.close)
+
+
+def job(workers: int) -> Work:
+    from benchmarks import demo_job  # Here, so that the pool's processes do not load the demo.
+
+    demo, (team, update) = demo_job.demo, demo_job.learners()
+    if workers:
+        env = _Pool(demo.COPIES, len(team), workers)
+    else:
+        env = particles.Copies(demo.COPIES, len(team))
+    policies = {name: agent.collect_policy for name, agent in team.items()}
+    buffers = _buffers(policies, demo.COPIES, demo.CAPACITY // demo.COPIES)
+    table = env.reset()
+    store_and_act = _store_and_act(policies, buffers, table)
+
+    @tf.function
+    def sample():
+        size, length = demo.UPDATES_A_ROUND * demo.BATCH_SIZE, demo.N_STEP + 1
+        items = {}
+        for name, buffer in buffers.items():  # Chained, as the writes are.
+            with tf.control_dependencies([drawn.reward for drawn in items.values()]):
+                items[name], _ = buffer.get_next(size, length)
+        return items
+
+    def collect() -> None:
+        nonlocal table
+        steps = 0
+        while steps < demo.STEPS_A_ROUND:
+            table = env.step(store_and_act(table))
+            if table[0, 0, tick_tables.STEP_TYPE] != data.FIRST:
+                steps += demo.COPIES
+
+    def one_round() -> None:
+        collect()
+        update(sample())
+
+    return demo_job.training(one_round, team, env.close)
