@@ -13,6 +13,7 @@ from trajectory_tools.buffers.replay_buffer import ReplayBuffer
 from trajectory_tools.collectors import shared_buffers
 from trajectory_tools.collectors.envs.steps import AgentSpec
 from trajectory_tools.collectors.lockstep import Lockstep, Observe, feed_metric
+from trajectory_tools.collectors.row_maker import Rows, as_block
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import JOINT, Block, Sink
 from trajectory_tools.schema.trajectories import Trajectory, tf_agents
@@ -34,7 +35,7 @@ Target: TypeAlias = (
 )
 """An observer of all agents, observers by agent, or a function of `{agent: rows}`."""
 
-_Deliver = Callable[[Block], None]
+_Deliver = Callable[[Rows], None]
 # A buffer's lanes outlast a driver: the next one must close the episodes that it left open.
 _BUFFER_LOCKSTEPS: weakref.WeakKeyDictionary[Any, Lockstep] = weakref.WeakKeyDictionary()
 
@@ -61,22 +62,22 @@ class Observers:
         self._agent_by_observer: dict[int, Hashable] = {}
         self.always_random: dict[Hashable, AgentSpec] = {}
         """The agents that have only acted at random, so that their `log_prob` is known."""
-        self._closers: dict[Hashable, list[_Deliver]] = {}
+        self._closers: dict[Hashable, list[Callable[[Block], None]]] = {}
 
     def __len__(self) -> int:
         return len(self._targets)
 
-    def deliver(self, blocks: Mapping[Hashable, Block]) -> None:
-        """An agent's first block, which may be empty, declares it."""
+    def deliver(self, by_agent: Mapping[Hashable, Rows]) -> None:
+        """An agent's first rows, which may be none, declare it."""
         for connections in self._targets:
-            for agent, block in blocks.items():
+            for agent, rows in by_agent.items():
                 if agent not in connections.by_agent:
                     connections.by_agent[agent] = self._connect(connections, agent)
                 for deliver in connections.by_agent[agent]:
-                    deliver(block)
+                    deliver(rows)
 
-    def _store(self, store: Store, agent: Hashable, block: Block) -> None:
-        shared_buffers.add_block(store, block, self.always_random.get(agent))
+    def _store(self, store: Store, agent: Hashable, suffix: str, rows: Rows) -> None:
+        shared_buffers.add(store, rows, rows.writer + suffix, self.always_random.get(agent))
 
     def close_episodes(self, agent: Hashable, boundaries: Block) -> None:
         """Gives the last observations of cut episodes to the observers that need a closing row."""
@@ -98,8 +99,8 @@ class Observers:
             if agent is JOINT and not self._several_agents:
                 return []
             if type(target) is AgentBuffers:
-                return [functools.partial(self._store, target.store_for(agent), agent)]
-            return [lambda block: target.add_block(agent, block)]
+                return [functools.partial(self._store, target.store_for(agent), agent, "")]
+            return [lambda rows: target.add_block(agent, as_block(rows))]
         if agent is JOINT:
             return []
         if isinstance(target, Mapping):
@@ -122,11 +123,9 @@ class Observers:
         owner = _owner(observer)
         if isinstance(owner, ReplayBuffer):
             # Agents may share a buffer, as they may share a network, but never a stream.
-            return lambda block: self._store(
-                owner.store, agent, block._replace(writer=f"{block.writer}/{agent!r}")
-            )
+            return functools.partial(self._store, owner.store, agent, f"/{agent!r}")
         if isinstance(owner, Sink):
-            return lambda block: owner.add_block(agent, block)
+            return lambda rows: owner.add_block(agent, as_block(rows))
         observe = _as_function(observer)
         if hasattr(owner, "add_batch") or _is_metric(owner):
             if self._agent_by_observer.setdefault(id(owner), agent) != agent:
@@ -134,11 +133,11 @@ class Observers:
                     f"agents cannot share {observer!r}. Give each its own, in a dict by agent name."
                 )
         if _is_metric(owner):
-            return functools.partial(feed_metric, owner, observe)
+            return lambda rows: feed_metric(owner, observe, as_block(rows))
         lockstep = _lockstep_for(observer)
         close = functools.partial(lockstep.close_episodes, agent, observe)
         self._closers.setdefault(agent, []).append(close)
-        return functools.partial(lockstep.add, agent, observe)
+        return lambda rows: lockstep.add(agent, observe, as_block(rows))
 
 
 def _listed(observers: Any) -> Sequence[Any]:

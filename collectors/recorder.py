@@ -9,10 +9,11 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import AgentSpec
+from trajectory_tools.collectors.joining import Total
 from trajectory_tools.collectors.observers import Observers
 from trajectory_tools.collectors.results import Episode
 from trajectory_tools.collectors.rollouts import RolloutLog
-from trajectory_tools.collectors.row_maker import RowMaker, Total
+from trajectory_tools.collectors.row_maker import Joined, RowMaker
 from trajectory_tools.schema.episode_ids import NUMBER_BITS
 from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import path_name
@@ -61,7 +62,7 @@ class EpisodeRecorder:
     def declare(self, agent: Hashable, spec: AgentSpec, info: Layout, is_recorded: bool) -> None:
         maker = RowMaker(spec, info, self._copies, self._writer)
         if is_recorded:
-            self._observers.deliver({agent: maker.join(None, self._first_episode).block})
+            self._observers.deliver({agent: maker.join(None, self._first_episode)})
         else:
             self._unrecorded.add(agent)
         self.makers[agent] = maker
@@ -92,23 +93,23 @@ class EpisodeRecorder:
 
     def flush(self, upcoming: Mapping[Hashable, Array]) -> None:
         """Delivers every complete row."""
-        blocks, totals = {}, {}
+        rows, totals = {}, {}
         for agent, maker in self.makers.items():
-            block, totals[agent], records, outcomes = maker.join(
-                upcoming.get(agent), self._first_episode
-            )
-            if totals[agent] and maker.has_kept_infos:
-                block = self._with_last_infos(agent, block)
+            joined = maker.join(upcoming.get(agent), self._first_episode)
+            if joined.totals:
+                totals[agent] = joined.totals
+                if maker.has_kept_infos:
+                    joined.metadata = self._last_infos(agent, joined.block())
             if agent in self._unrecorded:
                 continue
             if self._rollout is not None:
-                self._rollout.add(agent, block, records[outcomes])
-            if block.size:
-                blocks[agent] = block
-        self._observers.deliver(blocks)
+                self._rollout.add(agent, joined)
+            if len(joined.row_info):
+                rows[agent] = joined
+        self._observers.deliver(rows)
         if self.keeps_rows:
-            self._keep(blocks)
-        ended = totals.pop(JOINT)
+            self._keep(rows)
+        ended = totals.pop(JOINT, [])
         for agent, agent_totals in totals.items():
             for total in agent_totals:
                 self._open[total.episode].add(agent, total)
@@ -116,8 +117,8 @@ class EpisodeRecorder:
             self._finished.append(self._open[total.episode].finish(total))
             del self._open[total.episode]
 
-    def _with_last_infos(self, agent: Hashable, block: Block) -> Block:
-        """Gives the kept infos of final observations to their episodes, and to the metadata."""
+    def _last_infos(self, agent: Hashable, block: Block) -> dict[int, Metadata]:
+        """Gives the kept infos of final observations to their episodes. Returns them by id."""
         layout, metadata = block.layout, dict[int, Metadata]()
         fields = layout.under("policy_info", "info"), layout.under("policy_info", "has_info")
         for row in np.flatnonzero(block.row_info["flags"] & ENDS).tolist():
@@ -131,7 +132,7 @@ class EpisodeRecorder:
             self._open[episode].infos[agent] = present | absent
             if present:
                 metadata[episode] = present
-        return block._replace(metadata=metadata)
+        return metadata
 
     def take_finished(self) -> tuple[Episode, ...]:
         finished, self._finished = self._finished, []
@@ -149,10 +150,11 @@ class EpisodeRecorder:
         """Ids are unique across drivers by their high bits. Splits use the low, seeded ones."""
         self._first_episode = secrets.randbits(30) << NUMBER_BITS | seeded % (1 << 30)
 
-    def _keep(self, blocks: Mapping[Hashable, Block]) -> None:
-        for agent, block in blocks.items():
+    def _keep(self, rows: Mapping[Hashable, Joined]) -> None:
+        for agent, joined in rows.items():
             if agent is JOINT:
                 continue
+            block = joined.block()
             for episode in np.unique(block.row_info["episode"]).tolist():
                 part = block.take(block.row_info["episode"] == episode)
                 self._open[episode].blocks.setdefault(agent, []).append(part)

@@ -7,6 +7,7 @@ import numpy as np
 import optree
 
 from trajectory_tools.collectors.envs.steps import AgentSpec, Copies, join_records
+from trajectory_tools.collectors.row_maker import Joined
 from trajectory_tools.schema.rows import ACTS, JOINT, LAST, Block, by_lane, concatenate
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Transition
@@ -32,8 +33,9 @@ class RolloutLog:
         self._earlier = {agent: records.copy() for agent, records in earlier.items()}
         self._parts: dict[Hashable, list[tuple[Block, Array]]] = {}
 
-    def add(self, agent: Hashable, block: Block, outcomes: Array) -> None:
-        self._parts.setdefault(agent, []).append((block, outcomes))
+    def add(self, agent: Hashable, joined: Joined) -> None:
+        outcomes = joined.outcomes(self._copies.specs[agent])
+        self._parts.setdefault(agent, []).append((joined.block(), outcomes))
 
     def _actions(self, agent: Hashable) -> _Actions:
         blocks, outcomes = zip(*self._parts[agent])

@@ -1,39 +1,67 @@
-"""The one place where a step, an action and the next step become a row."""
+"""Logs an agent's steps and actions, and hands them over as rows."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from trajectory_tools.collectors import joining
 from trajectory_tools.collectors.envs.batch import DISCOUNT, REWARD, STEP_TYPE
-from trajectory_tools.collectors.envs.steps import ACTING, HEADER, IDLE, AgentSpec, under_way
+from trajectory_tools.collectors.envs.steps import HEADER, AgentSpec, under_way
+from trajectory_tools.collectors.joining import Total
 from trajectory_tools.collectors.policies import infos, uniform
-from trajectory_tools.schema.rows import ACTS, ENDS, FIRST, LAST, ROW_INFO, STARTS, Block
+from trajectory_tools.schema.metadata import Metadata
+from trajectory_tools.schema.rows import LAST, Block
 from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
-from trajectory_tools.store.native import inline, kernel
+from trajectory_tools.store.columns import packed_offsets
 
 
-class Total(NamedTuple):
-    """What one agent did in one episode."""
+@dataclasses.dataclass
+class Joined:
+    """The rows that are complete, as bytes that a ring can take as they are."""
 
-    episode: int
-    lane: int
-    length: int
-    raw_length: int
-    reward: float
-    raw_reward: float
+    layout: Layout
+    payload: Array  # Field after field, without those that are strings.
+    texts: list[Array]  # Those.
+    row_info: Array
+    writer: str
+    lanes: int
+    metadata: Mapping[int, Metadata]
+    totals: list[Total]  # Of the episodes that the rows finish.
+    _records: bytes
+    _pairs: Array
+
+    @functools.cached_property
+    def leaves(self) -> list[Array]:
+        leaves, count, start, texts = [], len(self.row_info), 0, iter(self.texts)
+        for spec in self.layout.specs:
+            if spec.is_text:
+                leaves.append(next(texts))
+                continue
+            leaf: Array = np.ndarray((count, *spec.shape), spec.dtype, self.payload, start)
+            leaves.append(leaf if leaf.flags.aligned else leaf.copy())
+            start += leaf.nbytes
+        return leaves
+
+    def block(self) -> Block:
+        return Block(
+            self.layout, self.leaves, self.row_info, self.writer, self.lanes, self.metadata
+        )
+
+    def outcomes(self, spec: AgentSpec) -> Array:
+        """For each row, the record that its action led to."""
+        return np.frombuffer(self._records, spec.dtype).take(self._pairs["outcome"])
 
 
-class Joined(NamedTuple):
-    block: Block  # The rows that are complete.
-    totals: list[Total]  # Of the episodes that they finish.
-    records: Array
-    outcome_index: Array  # For each row, the record that its action led to.
+Rows: TypeAlias = Joined | Block
+"""From a driver in this process, or from a remote one."""
 
 
-_TOTAL = np.dtype(list(Total.__annotations__.items()), align=True)  # As `_join` writes it.
-_SUMS = np.dtype([("reward", np.float64), ("raw_reward", np.float64)])
-_NONE = -1
+def as_block(rows: Rows) -> Block:
+    return rows.block() if isinstance(rows, Joined) else rows
 
 
 def _info(policy: Any, extras: Any) -> Any:
@@ -42,6 +70,50 @@ def _info(policy: Any, extras: Any) -> Any:
     if isinstance(policy, dict) or policy == ():
         return dict(policy) | extras
     return {"policy": policy, **extras}
+
+
+@functools.lru_cache(maxsize=64)
+def _row_format(spec: AgentSpec, info: Layout) -> tuple[Layout, Array, list[int]]:
+    """A row's layout, its `origins` for `joining.join`, and which chosen leaves are its strings."""
+
+    def trajectory(observation: Any, action: Any, policy: Any, extras: Any, *outcome: Any) -> Any:
+        step_type, *following = outcome
+        return Trajectory._make([step_type, observation, action, _info(policy, extras), *following])
+
+    parts = spec.observation, spec.action, info, spec.extras
+    layout = Layout(
+        trajectory(*(part.spec for part in parts), STEP_TYPE, STEP_TYPE, REWARD, DISCOUNT)
+    )
+    count = len(spec.action.specs)
+    chosen = [(joining.FROM_CHOICE, leaf) for leaf in range(count + len(info.specs))]
+    observed = [(joining.FROM_STEP, name) for name in spec.observation_fields]
+    extras = [(joining.FROM_STEP, name) for name in spec.extra_fields]
+    sources = trajectory(
+        spec.observation.unflatten(observed),
+        spec.action.unflatten(chosen[:count]),
+        info.unflatten(chosen[count:]),
+        spec.extras.unflatten(extras),
+        *(
+            (joining.FROM_PAIR, name)
+            for name in ("step_type", "next_step_type", "reward", "discount")
+        ),
+    )
+    offsets: dict[int, Mapping[Any, int]] = {
+        joining.FROM_STEP: _offsets(spec.dtype),
+        joining.FROM_CHOICE: dict(enumerate(packed_offsets(Layout((spec.action.spec, info.spec))))),
+        joining.FROM_PAIR: _offsets(joining.PAIR),
+    }
+    origins, texts = [], []
+    for (origin, key), leaf in zip(layout.leaves(sources), layout.specs):
+        if leaf.is_text:
+            texts.append(key)
+        else:
+            origins.append((origin, offsets[origin][key], leaf.nbytes))
+    return layout, np.array(origins, np.int64), texts
+
+
+def _offsets(dtype: np.dtype[Any]) -> dict[str, int]:
+    return {name: field[1] for name, field in (dtype.fields or {}).items()}
 
 
 class RowMaker:
@@ -53,21 +125,10 @@ class RowMaker:
         self.has_kept_infos = bool(spec.extras.under("has_info"))
         chosen = spec.action.specs + info.specs
         self._no_choice = [np.zeros((copies, *leaf.shape), leaf.dtype) for leaf in chosen]
-        policy_info = _info(info.spec, spec.extras.spec)
-        fields = (spec.observation.spec, spec.action.spec, policy_info)
-        self.layout = Layout(Trajectory._make([STEP_TYPE, *fields, STEP_TYPE, REWARD, DISCOUNT]))
-        # Where the leaves of those fields come from: a name in the records, or a choice's index.
-        indices = range(len(chosen))
-        origins = (
-            spec.observation.unflatten(spec.observation_fields),
-            spec.action.unflatten(indices[: self.action_leaves]),
-            _info(
-                info.unflatten(indices[self.action_leaves :]),
-                spec.extras.unflatten(spec.extra_fields),
-            ),
-        )
-        self._origins = Layout(fields).leaves(origins)
-        self._sums = np.zeros(copies, _SUMS)
+        self.layout, self._origins, self._text_leaves = _row_format(spec, info)
+        self._number_leaves = [index for index, leaf in enumerate(chosen) if not leaf.is_text]
+        self._choice_bytes = sum(chosen[index].nbytes for index in self._number_leaves)
+        self._sums = np.zeros(copies, joining.SUMS)
         self._upcoming: Array | None = None
         self._carried = False  # Whether the log starts with steps from before the last join.
         self._forget()
@@ -101,7 +162,7 @@ class RowMaker:
         last_seen["step_type"], last_seen["reward"] = LAST, 0
         self._forget()
         self.log(last_seen)
-        return self.join(None, first_episode).block
+        return self.join(None, first_episode).block()
 
     def _forget(self) -> None:
         self._carried = False
@@ -117,36 +178,26 @@ class RowMaker:
         logged = len(self._steps) * self._copies
         if upcoming is not None:
             self.log(upcoming)
-        raw, dtype = b"".join(self._steps), self._spec.dtype
-        records = np.frombuffer(raw, dtype)
-        choices = [np.concatenate(leaf) for leaf in zip(*self._choices)] or self._no_choice
+        raw, choices, stride = b"".join(self._steps), self._choices, self._spec.dtype.itemsize
         self._forget()
         self._upcoming = upcoming
-        headers = np.ndarray(len(records), HEADER, raw, 0, (dtype.itemsize,) if raw else None)
-        row_info, totals = np.empty(2 * len(records), ROW_INFO), np.empty(len(records), _TOTAL)
-        indices, step_types, outcomes, pending, finished = _join(
-            headers, logged, first_episode, self._sums, row_info, totals
+        headers = np.ndarray(len(raw) // stride, HEADER, raw, 0, (stride,) if raw else None)
+        chosen = b"".join([one[leaf].tobytes() for leaf in self._number_leaves for one in choices])
+        if len(chosen) != len(headers) * self._choice_bytes:
+            raise ValueError("a policy's action or info does not have the dtype and shape it gave")
+        payload, row_info, pairs, totals, pending = joining.join(
+            headers, chosen, self._origins, logged, first_episode, self._sums
         )
-        step_index, choice_index = indices[0], indices[1]  # Unpacking an array is slower.
-        step_type, next_step_type = step_types[0], step_types[1]
-        reward, discount = outcomes[0], outcomes[1]
         if len(pending):
-            self._carry(records, choices, pending)
-        gathered = [
-            records[origin][step_index]
-            if isinstance(origin, str)
-            else choices[origin].take(choice_index, axis=0)
-            for origin in self._origins
-        ]
-        block = Block(
-            layout=self.layout,
-            leaves=[step_type, *gathered, next_step_type, reward, discount],
-            row_info=row_info[: len(reward)],
-            writer=self._writer,
-            lanes=self._copies,
+            self._carry(np.frombuffer(raw, self._spec.dtype), self._by_leaf(choices), pending)
+        texts = [self._by_leaf(choices)[leaf][pairs["choice"]] for leaf in self._text_leaves]
+        ended = list(map(Total._make, totals.tolist())) if len(totals) else []
+        return Joined(
+            self.layout, payload, texts, row_info, self._writer, self._copies, {}, ended, raw, pairs
         )
-        ended = [Total._make(total) for total in totals[:finished].tolist()]
-        return Joined(block, ended, records, indices[2])
+
+    def _by_leaf(self, choices: list[list[Array]]) -> list[Array]:
+        return [np.concatenate(leaf) for leaf in zip(*choices)] or self._no_choice
 
     def _carry(self, records: Array, choices: list[Array], pending: Array) -> None:
         """Starts the next log with the steps that still wait for a successor."""
@@ -158,78 +209,3 @@ class RowMaker:
             kept[lanes] = leaf[pending]
         self.log(waiting, choice)
         self._carried = True
-
-
-@kernel
-def _join(
-    steps: Array, logged: int, first_episode: int, sums: Array, row_info: Array, totals: Array
-) -> tuple[Array, Array, Array, Array, int]:
-    """Pairs each step that was acted on with the same agent's next step in the same copy.
-
-    The observation and action are the first step's; reward, discount and next step type are the
-    second's. A LAST step also makes a boundary row, whose filler is the choice before it: PPO would
-    turn zeros into NaN.
-
-    Returns:
-        The indices of each row's step, choice and outcome; its step type and next step type; its
-        reward and discount; the steps that still wait for a successor; and the number of `totals`.
-    """
-    copies, room = len(sums), len(row_info)
-    pending = np.full(copies, _NONE)
-    indices = np.empty((room, 3), np.int64)
-    step_types = np.empty((room, 2), np.int32)
-    outcomes = np.empty((room, 2), np.float32)
-    count = finished = latest_choice = 0
-    for index in range(len(steps)):
-        step, lane = steps[index], index % copies
-        if step.status == IDLE:
-            continue
-        previous = _NONE if step.step_type == FIRST else pending[lane]
-        pending[lane] = _NONE
-        if step.status == ACTING and step.step_type != LAST and index < logged:
-            pending[lane] = latest_choice = index
-        running = sums[lane]
-        if previous != _NONE:
-            acted = steps[previous]
-            reward, flags = step.reward, ACTS
-            if acted.step_type == FIRST:  # Reward from before the first action goes to its row.
-                running.reward, running.raw_reward = acted.reward, acted.raw_reward
-                reward, flags = acted.reward + step.reward, ACTS | STARTS
-            running.reward += step.reward
-            running.raw_reward += step.raw_reward
-            indices[count] = previous, previous, index
-            step_types[count] = acted.step_type, step.step_type
-            outcomes[count] = np.float32(reward), step.discount
-            _set_row_info(
-                row_info[count], acted, first_episode + acted.episode * copies + lane, lane, flags
-            )
-            count += 1
-        if step.step_type == LAST:
-            reward, flags, choice = 0.0, ENDS, previous
-            if previous == _NONE:  # The agent never acted.
-                running.reward, running.raw_reward = step.reward, step.raw_reward
-                reward, flags, choice = step.reward, ENDS | STARTS, latest_choice
-            episode = first_episode + step.episode * copies + lane
-            indices[count] = index, choice, index
-            step_types[count] = LAST, FIRST
-            outcomes[count] = reward, 1.0
-            _set_row_info(row_info[count], step, episode, lane, flags)
-            count += 1
-            total = totals[finished]
-            total.episode, total.lane = episode, lane
-            total.length, total.raw_length = step.step, step.raw_steps
-            total.reward, total.raw_reward = running.reward, running.raw_reward
-            finished += 1
-    return (
-        indices[:count].T.copy(),
-        step_types[:count].T.copy(),
-        outcomes[:count].T.copy(),
-        pending[pending != _NONE],
-        finished,
-    )
-
-
-@inline
-def _set_row_info(entry: Any, step: Any, episode: int, lane: int, flags: int) -> None:
-    entry.episode, entry.lane, entry.flags = episode, lane, flags
-    entry.step, entry.peers = step.step, step.peers

@@ -1,20 +1,23 @@
 """Lets policies that record different things write into one buffer, as a random warm-up does."""
 
+import dataclasses
 import weakref
-from typing import NamedTuple
 
 import numpy as np
 
 from trajectory_tools.collectors.envs.steps import MASK, AgentSpec
 from trajectory_tools.collectors.policies import uniform
+from trajectory_tools.collectors.row_maker import Joined, Rows, as_block
 from trajectory_tools.schema import recorded
 from trajectory_tools.schema.rows import Block
 from trajectory_tools.schema.specs import Array
+from trajectory_tools.store.index import RowIndex
 from trajectory_tools.store.ring import Ring
 from trajectory_tools.store.store import Store
 
 
-class _RandomRows(NamedTuple):
+@dataclasses.dataclass
+class _RandomRows:
     """A ring's rows before the id `stop` hold random actions."""
 
     spec: AgentSpec
@@ -24,19 +27,29 @@ class _RandomRows(NamedTuple):
 _RANDOM_ROWS = weakref.WeakKeyDictionary[object, _RandomRows]()  # By row index.
 
 
-def add_block(store: Store, block: Block, if_random: AgentSpec | None) -> None:
+def add(store: Store, rows: Rows, writer: str, if_random: AgentSpec | None) -> None:
     """`if_random` is the agent's spec if all these actions were drawn at random."""
     with store.lock:
         ring = store.ring
-        if ring is not None and ring.layout.names != block.layout.names:
-            block = _reconciled(store, ring, block, if_random)
-        before = 0 if ring is None else ring.index.written
-        store.add_block(block)
+        takes_payload = ring is not None and ring.takes_payload(rows.layout)
+        if takes_payload and isinstance(rows, Joined) and not rows.metadata:
+            store.add_payload(rows.payload, rows.row_info, writer, rows.lanes)
+        else:
+            block = as_block(rows)._replace(writer=writer)
+            if ring is not None and ring.layout.names != block.layout.names:
+                block = _reconciled(store, ring, block, if_random)
+            store.add_block(block)
         if if_random is not None:
-            index = store.known_ring().index
-            known = _RANDOM_ROWS.get(index)
-            if index.oldest >= before or (known is not None and known.stop == before):
-                _RANDOM_ROWS[index] = _RandomRows(if_random, index.written)
+            _note_random(store.known_ring().index, len(rows.row_info), if_random)
+
+
+def _note_random(index: RowIndex, count: int, spec: AgentSpec) -> None:
+    """The newest `count` rows are random. That is kept only if all those before them are too."""
+    known, written = _RANDOM_ROWS.get(index), index.written
+    if known is not None and known.stop == written - count:
+        known.spec, known.stop = spec, written
+    elif index.oldest >= written - count:
+        _RANDOM_ROWS[index] = _RandomRows(spec, written)
 
 
 def _reconciled(store: Store, ring: Ring, block: Block, if_random: AgentSpec | None) -> Block:
@@ -45,7 +58,8 @@ def _reconciled(store: Store, ring: Ring, block: Block, if_random: AgentSpec | N
     if wide is None:
         return block
     if wide.difference(ring.layout):
-        spec, stop = _RANDOM_ROWS.get(ring.index, (None, 0))
+        known = _RANDOM_ROWS.get(ring.index)
+        spec, stop = (None, 0) if known is None else (known.spec, known.stop)
         masks = ["observation"] if spec is not None and spec.mask_fields else []
         needed = ring.layout.only("action", *masks)
 

@@ -31,7 +31,9 @@ def make_env():
 
 
 def make_team(env):
-    return {name: make_agent(env.time_step_spec(name), env.action_spec(name)) for name in env.agents}
+    return {
+        name: make_agent(env.time_step_spec(name), env.action_spec(name)) for name in env.agents
+    }
 
 
 def make_agent(time_step_spec, action_spec):

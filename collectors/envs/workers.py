@@ -27,6 +27,7 @@ from trajectory_tools.schema.specs import Array
 
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
 _COMMAND = (sys.executable, "-X", "faulthandler", "-c", _START)
+_AWAKE_SECONDS = 0.002
 
 
 class WorkerError(RuntimeError):
@@ -187,8 +188,11 @@ def serve() -> None:
     os.set_inheritable(pipe.fileno(), False)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     server: _Server | None = None
+    requests = select.poll()
+    requests.register(pipe.fileno(), select.POLLIN)
     try:
         while True:
+            _stay_awake(requests)
             request, failure, reply = pipe.recv(), "", None
             try:
                 if server is None:
@@ -204,6 +208,16 @@ def serve() -> None:
     except (EOFError, OSError):
         if server is not None:
             server.copies.close()
+
+
+def _stay_awake(requests: "select.poll") -> None:
+    """Waits a little for the next request without sleeping, and lets anyone else run meanwhile.
+
+    Workers that sleep are often woken on one core, where one waits while another core is idle.
+    """
+    deadline = time.monotonic() + _AWAKE_SECONDS
+    while not requests.poll(0) and time.monotonic() < deadline:
+        os.sched_yield()
 
 
 class _Server:

@@ -66,7 +66,7 @@ class CompiledCall:
         """`agents` gives one for each policy, which errors name."""
         self._agents = agents
         self._policies, self._deterministic, self._jit = policies, deterministic, jit
-        self._call: Callable[[tf.Tensor], tf.Tensor] | None = None
+        self._call: Callable[[Array], tf.Tensor] | None = None
         self._outputs: list[list[_Output]] = []
         self._watch, self._retraces = Watch([]), 0
 
@@ -89,7 +89,7 @@ class CompiledCall:
         """`inputs` and the result hold a list of arrays for each policy."""
         parts = [array.tobytes() for arrays in inputs for array in arrays]
         joined = b"".join([seed.to_bytes(_SEED_BYTES, "little"), *parts])
-        packed = tf.constant(np.frombuffer(joined, np.uint8))
+        packed = np.frombuffer(joined, np.uint8)
         result = self._first_call(inputs, packed) if self._call is None else self._call(packed)
         raw = result.numpy()
         return [
@@ -97,7 +97,7 @@ class CompiledCall:
             for outputs in self._outputs
         ]
 
-    def _first_call(self, inputs: list[list[Array]], packed: tf.Tensor) -> tf.Tensor:
+    def _first_call(self, inputs: list[list[Array]], packed: Array) -> tf.Tensor:
         def attempt(jit: bool) -> tf.Tensor:
             function = tf.function(
                 lambda raw: self._trace(raw, inputs), jit_compile=jit, autograph=False

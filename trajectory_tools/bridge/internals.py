@@ -18,6 +18,7 @@ from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.framework.tensor import BoundedTensorSpec as BoundedTensorSpec
 from tensorflow.python.saved_model import nested_structure_coder, registration
 from tensorflow.python.trackable.base import Trackable
@@ -28,8 +29,8 @@ def encode_specs(specs: Any) -> bytes:
     return bytes(nested_structure_coder.encode_structure(specs).SerializeToString())
 
 
-def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Runs a concrete function of one tensor. The public call makes a tick 30% slower.
+def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[Any], tf.Tensor]:
+    """Runs a concrete function of one array. The public call makes a tick 30% slower.
 
     Ops of the `unwanted` types are dropped if nothing reads them. XLA would still run random ones,
     which makes a tick of exploring policies over a tenth slower.
@@ -44,8 +45,10 @@ def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[tf.T
     name, captured = definition.signature.name, function.captured_inputs
     context.context().add_function_def(definition)
 
-    def call(argument: tf.Tensor, keep_alive: Any = function) -> tf.Tensor:
-        (output,) = execute.execute(name, 1, [argument, *captured], None, context.context())
+    def call(argument: Any, keep_alive: Any = function) -> tf.Tensor:
+        eager = context.context()
+        tensor = EagerTensor(argument, eager.device_name)  # Quicker than `tf.constant`.
+        (output,) = execute.execute(name, 1, [tensor, *captured], None, eager)
         return output
 
     weakref.finalize(call, context.remove_function, name).atexit = False

@@ -57,9 +57,22 @@ class Ring:
 
     def append(self, leaves: list[Array], row_info: Array, first_lane: int) -> int:
         """Adds checked rows in one compiled call, which Ctrl-C cannot split. Returns `written`."""
+        payload = self.columns.stage(self.index.written, leaves)
+        written = self.append_payload(payload, row_info, first_lane)
+        if written == _ILLEGAL:
+            step_fields.refuse_illegal(step_fields.step_types(Block(self.layout, leaves, row_info)))
+        return written
+
+    def takes_payload(self, layout: Layout) -> bool:
+        """Whether the bytes of such rows, field after field, need no staging."""
+        if self.columns.unpacked or self.columns.guard is not None:
+            return False
+        return layout.names == self.layout.names and not self.layout.difference(layout)
+
+    def append_payload(self, payload: bytes | Array, row_info: Array, first_lane: int) -> int:
         index, columns = self.index, self.columns
         written = _append(
-            columns.stage(index.written, leaves),
+            payload,
             row_info,
             first_lane,
             columns.packed,
@@ -70,8 +83,6 @@ class Ring:
             index.lanes,
             index.counters,
         )
-        if written == _ILLEGAL:
-            step_fields.refuse_illegal(step_fields.step_types(Block(self.layout, leaves, row_info)))
         if columns.unpacked or self.metadata:
             self.release(index.oldest)
         return written
@@ -148,7 +159,7 @@ class Ring:
 
 @kernel
 def _append(
-    payload: bytes,
+    payload: bytes | Array,
     row_info: Array,
     first_lane: int,
     packed: Array,

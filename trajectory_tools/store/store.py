@@ -191,6 +191,13 @@ class Store:
             if self.declare(block.layout).append_block(block) > self._leases_end:
                 self._end_leases()
 
+    def add_payload(self, payload: Array, row_info: Array, writer: str, lanes: int) -> None:
+        """Numbered rows, for a ring that `takes_payload`. Call with the lock held."""
+        ring = self.known_ring()
+        first_lane = ring.index.first_lane(writer, lanes)
+        if ring.append_payload(payload, row_info, first_lane) > self._leases_end:
+            self._end_leases()
+
     def clear(self) -> None:
         with self.lock:
             if self.ring is not None:
