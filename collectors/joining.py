@@ -41,7 +41,7 @@ _NONE = -1
 @kernel
 def join(
     steps: Array, choices: bytes, origins: Array, logged: int, first_episode: int, sums: Array
-) -> tuple[Array, Array, Array, Array, Array]:
+) -> tuple[Array, Array, Array, Array | None, Array | None]:
     """Makes the rows that are complete.
 
     Args:
@@ -54,7 +54,8 @@ def join(
 
     Returns:
         The rows' bytes, field after field; their `ROW_INFO`; their `PAIR`s; a `Total` for each
-        episode that they finish; and the steps that still wait for a successor.
+        episode that they finish; and the steps that still wait for a successor. The last two are
+        None if empty, since each array that is returned takes a microsecond.
     """
     row_info, pairs, totals, pending = _pair_up(steps, logged, first_episode, sums)
     payload = np.empty(len(pairs) * origins[:, 2].sum(), np.uint8)
@@ -70,7 +71,13 @@ def join(
                 source = address(pairs) + row * pairs.itemsize + offset
             copy(target, source, size)
             target += size
-    return payload, row_info, pairs, totals, pending
+    return (
+        payload,
+        row_info,
+        pairs,
+        totals if len(totals) else None,
+        pending if len(pending) else None,
+    )
 
 
 @inline

@@ -21,6 +21,7 @@ from trajectory_tools.schema.specs import Array
 
 _FLUSH_SECONDS = 0.05
 _FLUSH_BYTES = 2 << 20
+_FLUSH_BYTES_AN_AGENT = 32 << 10  # A flush costs each agent as much as a tick does.
 
 
 class EnvironmentLoop:
@@ -103,7 +104,8 @@ class EnvironmentLoop:
                     counted[ended_copies[unstarted:]] = False
                     unstarted = max(unstarted - len(ended_copies), 0)
                 logged_bytes += self.roster.tick_bytes
-                if logged_bytes > _FLUSH_BYTES or time.monotonic() > due:
+                most_bytes = max(_FLUSH_BYTES, _FLUSH_BYTES_AN_AGENT * len(self.recorder.makers))
+                if logged_bytes > most_bytes or time.monotonic() > due:
                     self.flush(counted)
                     logged_bytes, due = 0, time.monotonic() + _FLUSH_SECONDS
                 yield ended

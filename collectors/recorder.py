@@ -109,7 +109,7 @@ class EpisodeRecorder:
         self._observers.deliver(rows)
         if self.keeps_rows:
             self._keep(rows)
-        ended = totals.pop(JOINT, [])
+        ended = totals.pop(JOINT, ())
         for agent, agent_totals in totals.items():
             for total in agent_totals:
                 self._open[total.episode].add(agent, total)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,23 +19,22 @@ from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.columns import packed_offsets
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Joined:
     """The rows that are complete, as bytes that a ring can take as they are."""
 
     layout: Layout
     payload: Array  # Field after field, without those that are strings.
-    texts: list[Array]  # Those.
+    texts: Sequence[Array]  # Those.
     row_info: Array
     writer: str
     lanes: int
     metadata: Mapping[int, Metadata]
-    totals: list[Total]  # Of the episodes that the rows finish.
+    totals: Sequence[Total]  # Of the episodes that the rows finish.
     _records: bytes
     _pairs: Array
 
-    @functools.cached_property
-    def leaves(self) -> list[Array]:
+    def block(self) -> Block:
         leaves, count, start, texts = [], len(self.row_info), 0, iter(self.texts)
         for spec in self.layout.specs:
             if spec.is_text:
@@ -44,12 +43,7 @@ class Joined:
             leaf: Array = np.ndarray((count, *spec.shape), spec.dtype, self.payload, start)
             leaves.append(leaf if leaf.flags.aligned else leaf.copy())
             start += leaf.nbytes
-        return leaves
-
-    def block(self) -> Block:
-        return Block(
-            self.layout, self.leaves, self.row_info, self.writer, self.lanes, self.metadata
-        )
+        return Block(self.layout, leaves, self.row_info, self.writer, self.lanes, self.metadata)
 
     def outcomes(self, spec: AgentSpec) -> Array:
         """For each row, the record that its action led to."""
@@ -136,8 +130,9 @@ class RowMaker:
     def continue_from(self, other: "RowMaker", was_random: bool) -> None:
         """Takes over the open episodes of a maker whose info has fewer fields."""
         self._sums, self._upcoming, self._carried = other._sums, other._upcoming, other._carried
-        count = self.action_leaves
-        for raw, choice in zip(other._steps, other._choices):
+        count, width = self.action_leaves, len(other._no_choice)
+        for tick, raw in enumerate(other._steps):
+            choice = other._choices[tick * width : (tick + 1) * width]
             records, action = np.frombuffer(raw, self._spec.dtype), choice[:count]
             log_prob = np.full(self._copies, np.nan)
             if was_random:
@@ -167,11 +162,11 @@ class RowMaker:
     def _forget(self) -> None:
         self._carried = False
         self._steps: list[bytes] = []
-        self._choices: list[list[Array]] = []
+        self._choices: list[Array] = []  # Tick after tick, in one list to spare the GC.
 
     def log(self, records: Array, choice: list[Array] | None = None) -> None:
         self._steps.append(records.tobytes())
-        self._choices.append(choice or self._no_choice)
+        self._choices += choice or self._no_choice
 
     def join(self, upcoming: Array | None, first_episode: int) -> Joined:
         """`upcoming` holds the steps that have been seen and not yet acted on."""
@@ -182,22 +177,30 @@ class RowMaker:
         self._forget()
         self._upcoming = upcoming
         headers = np.ndarray(len(raw) // stride, HEADER, raw, 0, (stride,) if raw else None)
-        chosen = b"".join([one[leaf].tobytes() for leaf in self._number_leaves for one in choices])
+        width = len(self._no_choice)
+        chosen = b"".join(
+            [one.tobytes() for leaf in self._number_leaves for one in choices[leaf::width]]
+        )
         if len(chosen) != len(headers) * self._choice_bytes:
             raise ValueError("a policy's action or info does not have the dtype and shape it gave")
         payload, row_info, pairs, totals, pending = joining.join(
             headers, chosen, self._origins, logged, first_episode, self._sums
         )
-        if len(pending):
+        if pending is not None:
             self._carry(np.frombuffer(raw, self._spec.dtype), self._by_leaf(choices), pending)
-        texts = [self._by_leaf(choices)[leaf][pairs["choice"]] for leaf in self._text_leaves]
-        ended = list(map(Total._make, totals.tolist())) if len(totals) else []
+        texts: Sequence[Array] = ()
+        if self._text_leaves:
+            texts = [self._by_leaf(choices)[leaf][pairs["choice"]] for leaf in self._text_leaves]
+        ended = () if totals is None else list(map(Total._make, totals.tolist()))
         return Joined(
             self.layout, payload, texts, row_info, self._writer, self._copies, {}, ended, raw, pairs
         )
 
-    def _by_leaf(self, choices: list[list[Array]]) -> list[Array]:
-        return [np.concatenate(leaf) for leaf in zip(*choices)] or self._no_choice
+    def _by_leaf(self, choices: list[Array]) -> list[Array]:
+        if not choices:
+            return self._no_choice
+        width = len(self._no_choice)
+        return [np.concatenate(choices[leaf::width]) for leaf in range(width)]
 
     def _carry(self, records: Array, choices: list[Array], pending: Array) -> None:
         """Starts the next log with the steps that still wait for a successor."""

@@ -8,7 +8,7 @@ import numpy as np
 from trajectory_tools.collectors.envs.infos import kept_values
 from trajectory_tools.collectors.envs.local import Adapter
 from trajectory_tools.collectors.envs.masks import with_mask
-from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec
+from trajectory_tools.collectors.envs.steps import ACTING, AgentSpec, write_header
 from trajectory_tools.collectors.envs.values import checked, one_reward
 from trajectory_tools.schema.rows import FIRST, JOINT, LAST, MID
 from trajectory_tools.schema.specs import Array
@@ -40,16 +40,39 @@ class Single(Adapter):
             observation = with_mask(observation, form.mask(info))
         elif info:
             form.refuse_new_mask(agent, info)
-        leaves = checked(agent, "the observation", spec.observation, observation, ())
+        is_array = observation.__class__ is np.ndarray
+        if is_array and (observation.shape, observation.dtype) == form.lone_observation:
+            leaves = [observation]
+        else:
+            leaves = checked(agent, "the observation", spec.observation, observation, ())
         if spec.extra_fields:
             leaves += self._extras(agent, spec, info)
         if reward.__class__ is not float:
             reward = one_reward(agent, reward)
-        # The fields of HEADER in order. One assignment is many times faster than one a field.
-        steps = self.steps
-        header = ACTING, 0, step_type, steps, discount, self.episode, reward, reward, steps
-        copies.records(agent, step_type == LAST)[self.index] = (*header, *leaves)
+        self._write(agent, spec, step_type, 0, reward, discount, leaves)
         self.peers += 1
+
+    def _write(
+        self,
+        agent: Hashable,
+        spec: AgentSpec,
+        step_type: int,
+        peers: int,
+        reward: float,
+        discount: Any,
+        leaves: Sequence[Any],
+    ) -> None:
+        records: Any = self.copies.records(agent, step_type == LAST)
+        index, steps = self.index, self.steps
+        write_header(
+            records.base, index * records.itemsize,
+            ACTING, peers, step_type, steps, discount, self.episode, reward, reward, steps,
+        )  # fmt: skip
+        if len(leaves) == 1:
+            records[spec.leaf_fields[0]][index] = leaves[0]
+        elif leaves:
+            for name, leaf in zip(spec.leaf_fields, leaves):
+                records[name][index] = leaf
 
     def _extras(self, agent: Hashable, spec: AgentSpec, info: Any) -> list[Any]:
         extras: dict[str, Any] = {}
@@ -73,8 +96,7 @@ class Single(Adapter):
         step_type = MID if self.steps else FIRST
         if over:
             step_type = LAST
-        header = ACTING, self.peers, step_type, self.steps, 1, self.episode, 0, 0, self.steps
-        copies.records(JOINT, over)[self.index] = (*header, *state)
+        self._write(JOINT, copies.specs[JOINT], step_type, self.peers, 0, 1, state)
         self.steps, self.peers = self.steps + 1, 0
         if over:
             self.reset(None)

@@ -12,6 +12,11 @@ from trajectory_tools.schema.rows import label
 from trajectory_tools.schema.specs import Layout
 
 
+def _lone_array(layout: Layout) -> tuple[Any, ...]:
+    """The shape and dtype of a layout that is one array and no nest. Otherwise ()."""
+    return (layout.specs[0].shape, layout.specs[0].dtype) if layout.paths == [()] else ()
+
+
 class AgentFormat:
     """Agents with equal spaces share one.
 
@@ -42,6 +47,9 @@ class AgentFormat:
             observation = masks.with_mask(observation, mask)
         self.spec = AgentSpec(observation, action, extras)
         self.shifts = shifts if any(shift is not None for shift in shifts) else ()
+        self.has_plain_action = _lone_array(self.spec.action)[:1] == ((),) and not self.shifts
+        """Whether the action is one number, which the environment takes as it is."""
+        self.lone_observation = _lone_array(self.spec.observation)
         self.info_mask_layout = Layout(mask)
         self._everything_legal = None
         if self.has_info_mask:

@@ -127,18 +127,24 @@ class LocalCopies:
         self.has_info_masks |= shared.has_info_mask
 
     def records(self, agent: Hashable, final: bool) -> Array:
+        """Their `base` is their bytes."""
         table = self.tick.final if final else self.tick.acting
-        if agent not in table:
-            table[agent] = np.zeros(self.size, self.specs[agent].dtype)
-        return table[agent]
+        records = table.get(agent)
+        if records is None:
+            dtype = self.specs[agent].dtype
+            records = np.ndarray(self.size, dtype, bytearray(self.size * dtype.itemsize))
+            table[agent] = records
+        return records
 
     def action(self, agent: Hashable, actions: Actions, where: int | slice) -> Any:
         """A copy of an action, as the environment wants it."""
+        form = self.formats[agent]
+        if form.has_plain_action and where.__class__ is int:
+            return actions[agent][0][where]
         leaves = [
             leaf[where] if leaf.ndim == 1 and where.__class__ is int else leaf[where].copy()
             for leaf in actions[agent]
         ]
-        form = self.formats[agent]
         if form.shifts:
             leaves = [
                 leaf if shift is None else leaf + shift for leaf, shift in zip(leaves, form.shifts)

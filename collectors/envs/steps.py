@@ -1,6 +1,7 @@
 """What every kind of environment is reduced to: a record for each agent in each copy, each tick."""
 
 import itertools
+import struct
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -28,6 +29,8 @@ HEADER = np.dtype(
         ("raw_steps", np.int64),  # Since the episode began, counting skipped frames.
     ]
 )
+write_header = struct.Struct("=hHiifqddq").pack_into
+"""Takes memory, an offset, and the fields of HEADER in order. NumPy is several times slower."""
 
 
 class AgentSpec:
@@ -47,7 +50,7 @@ class AgentSpec:
                         f"field {name!r} is a string of unknown length. Encode it as numbers, or "
                         "leave it out with make_env(fields=[...])."
                     )
-        names = [f"leaf{i}" for i in range(len(specs))]
+        self.leaf_fields = names = [f"leaf{i}" for i in range(len(specs))]
         self.observation_fields = names[: len(self.observation.specs)]
         self.extra_fields = names[len(self.observation.specs) :]
         fields = [(name, spec.dtype, spec.shape) for name, spec in zip(names, specs)]

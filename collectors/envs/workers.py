@@ -1,6 +1,6 @@
 """Copies in subprocesses.
 
-A worker is a fresh interpreter that imports this module and the environment, and nothing else:
+A worker is a fresh interpreter that imports `serving` and the environment, and nothing else:
 `multiprocessing` would run the user's main module, and with it TensorFlow.
 """
 
@@ -10,9 +10,6 @@ import select
 import socket
 import subprocess
 import sys
-import threading
-import time
-import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection
@@ -21,13 +18,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick, newest
+from trajectory_tools.collectors.envs import serving
+from trajectory_tools.collectors.envs.mailbox import Mailbox
+from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick
 from trajectory_tools.schema.rows import JOINT, label
 from trajectory_tools.schema.specs import Array
 
-_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {serving.__name__} import serve; serve()"
 _COMMAND = (sys.executable, "-X", "faulthandler", "-c", _START)
-_AWAKE_SECONDS = 0.002
 
 
 class WorkerError(RuntimeError):
@@ -38,17 +36,21 @@ class _Worker:
     def __init__(self, make: Callable[[], Copies]) -> None:
         payload = cloudpickle.dumps(make)
         ours, theirs = socket.socketpair()
+        self.mailbox = Mailbox()
+        descriptors = theirs.fileno(), self.mailbox.descriptor
         with theirs:
             self._process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno()), str(os.getpid()), *sys.path],
-                pass_fds=[theirs.fileno()],
+                [*_COMMAND, *map(str, descriptors), str(os.getpid()), *sys.path],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is the driver's to handle.
             )
         self._pipe = Connection(ours.detach())
         self._poll = select.poll()
         self._poll.register(self._pipe.fileno(), select.POLLIN)
-        self.stop = weakref.finalize(self, _stop, self._pipe, self._process, os.getpid())
+        self.stop = weakref.finalize(
+            self, _stop, self._pipe, self.mailbox, self._process, os.getpid()
+        )
         self.busy = False
         self.send(payload)
 
@@ -80,8 +82,11 @@ class _Worker:
         )
 
 
-def _stop(pipe: Connection, process: "subprocess.Popen[bytes]", parent: int) -> None:
+def _stop(
+    pipe: Connection, mailbox: Mailbox, process: "subprocess.Popen[bytes]", parent: int
+) -> None:
     pipe.close()
+    mailbox.close()
     if os.getpid() == parent:
         try:
             process.wait(2)
@@ -128,10 +133,14 @@ class Workers:
         return self._collect()
 
     def _collect(self) -> Tick:
-        new_specs, finals, actings = zip(*[worker.receive() for worker in self._workers])
-        for specs in new_specs:
-            for agent, spec in specs.items():
+        finals, actings = [], []
+        for worker in self._workers:
+            new_specs, final, acting, sizes = worker.receive()
+            for agent, spec in new_specs.items():
                 self._learn(agent, spec)
+            parts = worker.mailbox.take(sizes)
+            finals.append(dict(zip(final, parts)))
+            actings.append(dict(zip(acting, parts[len(final) :])))
         return Tick(final=self._joined(finals), acting=self._joined(actings))
 
     def _learn(self, agent: Hashable, spec: AgentSpec) -> None:
@@ -145,7 +154,7 @@ class Workers:
                 "and the same mask, state and kept infos after its first reset."
             )
 
-    def _joined(self, tables: Sequence[dict[Hashable, bytes]]) -> dict[Hashable, Array]:
+    def _joined(self, tables: Sequence[dict[Hashable, memoryview]]) -> dict[Hashable, Array]:
         """All workers' records by agent, with idle ones where a worker has none."""
         joined = {}
         for agent in {agent: None for table in tables for agent in table}:
@@ -179,90 +188,3 @@ class Workers:
             start += count
         for worker in self._workers:
             worker.receive()
-
-
-def serve() -> None:
-    """A worker's life: makes its copies, then answers each request with a tick."""
-    pipe, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
-    del sys.argv[1:]
-    os.set_inheritable(pipe.fileno(), False)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    server: _Server | None = None
-    requests = select.poll()
-    requests.register(pipe.fileno(), select.POLLIN)
-    try:
-        while True:
-            _stay_awake(requests)
-            request, failure, reply = pipe.recv(), "", None
-            try:
-                if server is None:
-                    copies = pickle.loads(request)()
-                    server = _Server(copies)
-                    reply = copies.size, copies.traits, len(copies.local_envs())
-                else:
-                    command, *arguments = request
-                    reply = getattr(server, command)(*arguments)
-            except BaseException:
-                failure = traceback.format_exc()
-            pipe.send_bytes(pickle.dumps((failure, reply), pickle.HIGHEST_PROTOCOL))
-    except (EOFError, OSError):
-        if server is not None:
-            server.copies.close()
-
-
-def _stay_awake(requests: "select.poll") -> None:
-    """Waits a little for the next request without sleeping, and lets anyone else run meanwhile.
-
-    Workers that sleep are often woken on one core, where one waits while another core is idle.
-    """
-    deadline = time.monotonic() + _AWAKE_SECONDS
-    while not requests.poll(0) and time.monotonic() < deadline:
-        os.sched_yield()
-
-
-class _Server:
-    """The commands that a worker answers."""
-
-    def __init__(self, copies: Copies) -> None:
-        self.copies = copies
-        self._told = 0  # How many of the specs the driver has been sent.
-
-    def reset(self, seeds: Sequence[int] | None) -> Any:
-        self._told = 0
-        return self._reply(self.copies.reset(seeds))
-
-    def step(self, raw_actions: dict[Hashable, list[bytes]], active: Array | None) -> Any:
-        copies = self.copies
-        actions = {
-            agent: [
-                np.frombuffer(raw, spec.dtype).reshape(copies.size, *spec.shape)
-                for raw, spec in zip(leaves, copies.specs[agent].action.specs)
-            ]
-            for agent, leaves in raw_actions.items()
-            if agent in copies.specs
-        }
-        return self._reply(copies.step(actions, active))
-
-    def statistics(self) -> list[Any]:
-        return self.copies.statistics()
-
-    def freeze_statistics(self, statistics: list[Any]) -> None:
-        self.copies.freeze_statistics(statistics)
-
-    def _reply(self, tick: Tick) -> Any:
-        """The specs of the agents that are new to the driver, and a tick's two tables."""
-        new_specs = newest(self.copies.specs, self._told)
-        self._told += len(new_specs)
-        return new_specs, _as_bytes(tick.final), _as_bytes(tick.acting)
-
-
-def _as_bytes(table: dict[Hashable, Array]) -> dict[Hashable, bytes]:
-    return {agent: records.tobytes() for agent, records in table.items()}
-
-
-def _follow(parent: int) -> None:
-    """Ends a worker whose parent was killed while the environment was busy."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    time.sleep(1)  # An idle worker sees the pipe close, and shuts its environments down.
-    os._exit(1)

@@ -76,6 +76,8 @@ class Parallel(_PettingZoo):
         listed, acted = game.agents, self._acting
         same = listed == acted
         self._acting = []
+        if not same:
+            listed = set(listed)
         for agent in acted:
             terminated, is_over = _flags(agent, terminations.get(agent), truncations.get(agent))
             if is_over or not (same or agent in listed):

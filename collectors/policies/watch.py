@@ -20,13 +20,18 @@ class Watch:
         self._known = [(part, _snapshot(part.value)) for part in watched]
         self._reads = [part.read for part, _ in self._known]
         self._values = [part.value for part, _ in self._known]
-        self._mutable = [(part.value, old) for part, old in self._known if old is not None]
+        self._arrays = [(part.value, old) for part, old in self._known if isinstance(old, bytes)]
+        self._containers = [part.value for part, old in self._known if isinstance(old, int)]
+        self._lengths = list(map(len, self._containers))
 
     def changes(self) -> list[Part]:
         with contextlib.suppress(Exception):  # The usual case can be told more quickly.
-            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
-                if all(_snapshot(value) == old for value, old in self._mutable):
-                    return []
+            if (
+                all(map(operator.is_, map(operator.call, self._reads), self._values))
+                and list(map(len, self._containers)) == self._lengths
+                and all(_snapshot(array) == old for array, old in self._arrays)
+            ):
+                return []
         return [part for part, old in self._known if not _is_same(part, old)]
 
 

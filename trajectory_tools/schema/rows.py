@@ -47,6 +47,7 @@ LONE_AGENT = "agent"
 
 class _Joint(enum.Enum):
     JOINT = "joint"
+    __hash__ = object.__hash__  # An enum's own is in Python, and each tick looks this one up.
 
 
 JOINT = _Joint.JOINT

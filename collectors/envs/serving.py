@@ -1,0 +1,108 @@
+"""What runs in a worker's process."""
+
+import os
+import pickle
+import select
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Hashable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from trajectory_tools.collectors.envs.mailbox import Mailbox
+from trajectory_tools.collectors.envs.steps import Copies, Tick, newest
+from trajectory_tools.schema.specs import Array
+
+_AWAKE_SECONDS = 0.002
+
+
+def serve() -> None:
+    """A worker's life: makes its copies, then answers each request with a tick."""
+    pipe_end, mailbox_end, parent = map(int, sys.argv[1:4])
+    del sys.argv[1:]
+    os.set_inheritable(pipe_end, False)
+    os.set_inheritable(mailbox_end, False)
+    pipe, mailbox = Connection(pipe_end), Mailbox(mailbox_end)
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    server: _Server | None = None
+    requests = select.poll()
+    requests.register(pipe.fileno(), select.POLLIN)
+    try:
+        while True:
+            _stay_awake(requests)
+            request, failure, reply = pipe.recv(), "", None
+            try:
+                if server is None:
+                    copies = pickle.loads(request)()
+                    server = _Server(copies, mailbox)
+                    reply = copies.size, copies.traits, len(copies.local_envs())
+                else:
+                    command, *arguments = request
+                    reply = getattr(server, command)(*arguments)
+            except BaseException:
+                failure = traceback.format_exc()
+            pipe.send_bytes(pickle.dumps((failure, reply), pickle.HIGHEST_PROTOCOL))
+    except (EOFError, OSError):
+        if server is not None:
+            server.copies.close()
+
+
+def _stay_awake(requests: "select.poll") -> None:
+    """Waits a little for the next request without sleeping, and lets anyone else run meanwhile.
+
+    Workers that sleep are often woken on one core, where one waits while another core is idle.
+    """
+    deadline = time.monotonic() + _AWAKE_SECONDS
+    while not requests.poll(0) and time.monotonic() < deadline:
+        os.sched_yield()
+
+
+class _Server:
+    """The commands that a worker answers."""
+
+    def __init__(self, copies: Copies, mailbox: Mailbox) -> None:
+        self.copies, self._mailbox = copies, mailbox
+        self._told = 0  # How many of the specs the driver has been sent.
+
+    def reset(self, seeds: Sequence[int] | None) -> Any:
+        self._told = 0
+        return self._reply(self.copies.reset(seeds))
+
+    def step(self, raw_actions: dict[Hashable, list[bytes]], active: Array | None) -> Any:
+        copies = self.copies
+        actions = {
+            agent: [
+                np.frombuffer(raw, spec.dtype).reshape(copies.size, *spec.shape)
+                for raw, spec in zip(leaves, copies.specs[agent].action.specs)
+            ]
+            for agent, leaves in raw_actions.items()
+            if agent in copies.specs
+        }
+        return self._reply(copies.step(actions, active))
+
+    def statistics(self) -> list[Any]:
+        return self.copies.statistics()
+
+    def freeze_statistics(self, statistics: list[Any]) -> None:
+        self.copies.freeze_statistics(statistics)
+
+    def _reply(self, tick: Tick) -> Any:
+        """The specs of the agents that are new to the driver, the agents of a tick's two
+        tables, and the sizes of their records, which are in the mailbox."""
+        new_specs = newest(self.copies.specs, self._told)
+        self._told += len(new_specs)
+        records = [*tick.final.values(), *tick.acting.values()]
+        self._mailbox.put(records)
+        return new_specs, list(tick.final), list(tick.acting), [one.nbytes for one in records]
+
+
+def _follow(parent: int) -> None:
+    """Ends a worker whose parent was killed while the environment was busy."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(1)  # An idle worker sees the pipe close, and shuts its environments down.
+    os._exit(1)
