@@ -116,14 +116,12 @@ def job(workers: int) -> Work:
     table = env.reset()
     store_and_act = _store_and_act(policies, buffers, table)
 
-    @tf.function
-    def sample():
-        size, length = demo.UPDATES_A_ROUND * demo.BATCH_SIZE, demo.N_STEP + 1
-        items = {}
-        for name, buffer in buffers.items():  # Chained, as the writes are.
-            with tf.control_dependencies([drawn.reward for drawn in items.values()]):
-                items[name], _ = buffer.get_next(size, length)
-        return items
+    size, length = demo.UPDATES_A_ROUND * demo.BATCH_SIZE, demo.N_STEP + 1
+    by_agent = {
+        name: buffer.as_dataset(size, length).map(lambda items, info: items)
+        for name, buffer in buffers.items()
+    }
+    batches = iter(tf.data.Dataset.zip(by_agent).prefetch(1))  # Drawn during the updates.
 
     def collect() -> None:
         nonlocal table
@@ -135,6 +133,6 @@ def job(workers: int) -> Work:
 
     def one_round() -> None:
         collect()
-        update(sample())
+        update(next(batches))
 
     return demo_job.training(one_round, team, env.close)

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import select
 import sys
 import threading
 import time
@@ -17,8 +16,6 @@ from trajectory_tools.collectors.envs.mailbox import Mailbox
 from trajectory_tools.collectors.envs.steps import Copies, Tick, newest
 from trajectory_tools.schema.specs import Array
 
-_AWAKE_SECONDS = 0.002
-
 
 def serve() -> None:
     """A worker's life: makes its copies, then answers each request with a tick."""
@@ -29,11 +26,8 @@ def serve() -> None:
     pipe, mailbox = Connection(pipe_end), Mailbox(mailbox_end)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     server: _Server | None = None
-    requests = select.poll()
-    requests.register(pipe.fileno(), select.POLLIN)
     try:
         while True:
-            _stay_awake(requests)
             request, failure, reply = pipe.recv(), "", None
             try:
                 if server is None:
@@ -49,16 +43,6 @@ def serve() -> None:
     except (EOFError, OSError):
         if server is not None:
             server.copies.close()
-
-
-def _stay_awake(requests: "select.poll") -> None:
-    """Waits a little for the next request without sleeping, and lets anyone else run meanwhile.
-
-    Workers that sleep are often woken on one core, where one waits while another core is idle.
-    """
-    deadline = time.monotonic() + _AWAKE_SECONDS
-    while not requests.poll(0) and time.monotonic() < deadline:
-        os.sched_yield()
 
 
 class _Server:

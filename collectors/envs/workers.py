@@ -4,6 +4,7 @@ A worker is a fresh interpreter that imports `serving` and the environment, and 
 `multiprocessing` would run the user's main module, and with it TensorFlow.
 """
 
+import contextlib
 import os
 import pickle
 import select
@@ -33,7 +34,7 @@ class WorkerError(RuntimeError):
 
 
 class _Worker:
-    def __init__(self, make: Callable[[], Copies]) -> None:
+    def __init__(self, make: Callable[[], Copies], core: int | None) -> None:
         payload = cloudpickle.dumps(make)
         ours, theirs = socket.socketpair()
         self.mailbox = Mailbox()
@@ -45,6 +46,8 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is the driver's to handle.
             )
+        if core is not None:
+            _keep_on(core, self._process.pid)
         self._pipe = Connection(ours.detach())
         self._poll = select.poll()
         self._poll.register(self._pipe.fileno(), select.POLLIN)
@@ -82,6 +85,24 @@ class _Worker:
         )
 
 
+def _cores(workers: int) -> list[int | None]:
+    """A core for each worker, if they fill the cores that this process may use, and evenly.
+
+    With no core to spare, Linux often wakes two workers on one core while another is idle.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) < 2 or workers % len(cores):
+        return [None] * workers
+    return [cores[worker % len(cores)] for worker in range(workers)]
+
+
+def _keep_on(core: int, process: int) -> None:
+    with contextlib.suppress(OSError):  # Some sandboxes refuse, which costs only speed.
+        os.sched_setaffinity(process, {core})
+        # Waking it then does not interrupt the driver, which has the others still to wake.
+        os.sched_setscheduler(process, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _stop(
     pipe: Connection, mailbox: Mailbox, process: "subprocess.Popen[bytes]", parent: int
 ) -> None:
@@ -97,8 +118,8 @@ def _stop(
 
 class Workers:
     def __init__(self, makers: Sequence[Callable[[], Copies]]) -> None:
-        self._makers = makers
-        self._workers = [_Worker(make) for make in makers]
+        self._makers, self._cores = makers, _cores(len(makers))
+        self._workers = list(map(_Worker, makers, self._cores))
         try:
             sizes, traits, self._env_counts = zip(*(worker.receive() for worker in self._workers))
         except BaseException:
@@ -114,7 +135,7 @@ class Workers:
         for i, worker in enumerate(self._workers):
             if worker.busy or not worker.stop.alive:  # Interrupted in mid-reply, dead or closed.
                 worker.stop()
-                self._workers[i] = _Worker(self._makers[i])
+                self._workers[i] = _Worker(self._makers[i], self._cores[i])
                 self._workers[i].receive()
 
     def reset(self, seeds: Sequence[int] | None) -> Tick:
