@@ -69,28 +69,23 @@ def _info(policy: Any, extras: Any) -> Any:
 @functools.lru_cache(maxsize=64)
 def _row_format(spec: AgentSpec, info: Layout) -> tuple[Layout, Array, list[int]]:
     """A row's layout, its `origins` for `joining.join`, and which chosen leaves are its strings."""
-
-    def trajectory(observation: Any, action: Any, policy: Any, extras: Any, *outcome: Any) -> Any:
-        step_type, *following = outcome
-        return Trajectory._make([step_type, observation, action, _info(policy, extras), *following])
-
-    parts = spec.observation, spec.action, info, spec.extras
-    layout = Layout(
-        trajectory(*(part.spec for part in parts), STEP_TYPE, STEP_TYPE, REWARD, DISCOUNT)
-    )
+    policy_info = _info(info.spec, spec.extras.spec)
+    fields = spec.observation.spec, spec.action.spec, policy_info
+    layout = Layout(Trajectory._make([STEP_TYPE, *fields, STEP_TYPE, REWARD, DISCOUNT]))
     count = len(spec.action.specs)
     chosen = [(joining.FROM_CHOICE, leaf) for leaf in range(count + len(info.specs))]
     observed = [(joining.FROM_STEP, name) for name in spec.observation_fields]
     extras = [(joining.FROM_STEP, name) for name in spec.extra_fields]
-    sources = trajectory(
-        spec.observation.unflatten(observed),
-        spec.action.unflatten(chosen[:count]),
-        info.unflatten(chosen[count:]),
-        spec.extras.unflatten(extras),
-        *(
-            (joining.FROM_PAIR, name)
-            for name in ("step_type", "next_step_type", "reward", "discount")
-        ),
+    sources = Trajectory._make(
+        [
+            (joining.FROM_PAIR, "step_type"),
+            spec.observation.unflatten(observed),
+            spec.action.unflatten(chosen[:count]),
+            _info(info.unflatten(chosen[count:]), spec.extras.unflatten(extras)),
+            (joining.FROM_PAIR, "next_step_type"),
+            (joining.FROM_PAIR, "reward"),
+            (joining.FROM_PAIR, "discount"),
+        ]
     )
     offsets: dict[int, Mapping[Any, int]] = {
         joining.FROM_STEP: _offsets(spec.dtype),
@@ -182,7 +177,7 @@ class RowMaker:
             [one.tobytes() for leaf in self._number_leaves for one in choices[leaf::width]]
         )
         if len(chosen) != len(headers) * self._choice_bytes:
-            raise ValueError("a policy's action or info does not have the dtype and shape it gave")
+            raise ValueError("a policy's action or info has another dtype or shape than its spec")
         payload, row_info, pairs, totals, pending = joining.join(
             headers, chosen, self._origins, logged, first_episode, self._sums
         )

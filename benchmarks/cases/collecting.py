@@ -14,11 +14,9 @@ def collect_with_policies(small: Workload, image: Workload) -> Iterator[Case]:
             entry("ours.collect.with_policies", method, copies=copies, method=method)
             for method in ("run", "collect_step")
         ]
-        by_hand = "peers.by_hand.collect.one_call"
         peers = [
             entry(f"{_TF_AGENTS}.fused", "one call a tick", copies=copies),
-            entry(by_hand, "XLA and NumPy", copies=copies, explore_in_numpy=True),
-            entry(by_hand, "XLA", copies=copies, explore_in_numpy=False),
+            entry("peers.by_hand.collect.one_call", "one XLA call, NumPy rows", copies=copies),
         ]
         title = f"Collect with 4 DQN policies in a free environment, batch of {copies}"
         yield Case(title, "ticks/s", 2, ours, peers)

@@ -12,6 +12,7 @@ from trajectory_tools.schema.specs import Array, Layout, Spec
 
 MASK = "action_mask"
 EITHER = 2  # In the mask of a MultiBinary action, 0 and 1 each force that value.
+_MAPPINGS = (dict, Mapping)  # The first is much quicker to test for.
 
 
 class _Part(NamedTuple):
@@ -111,7 +112,7 @@ def _read(part: _Part, records: Array) -> Array:
 
 
 def mask_in(info: Any) -> Any:
-    return info.get(MASK) if isinstance(info, Mapping) else None
+    return info.get(MASK) if isinstance(info, _MAPPINGS) else None
 
 
 def mask_spec(space: Any, mask: Any) -> Any:

@@ -39,8 +39,10 @@ def checked(agent: Hashable, what: str, layout: Layout, value: Any, outer: tuple
 def fits(values: Array, dtype: np.dtype[Any]) -> bool:
     if values.dtype.kind not in "biuf":
         return False
+    if dtype.kind == "f":
+        return True
     with np.errstate(invalid="ignore"):
-        return dtype.kind == "f" or bool((values.astype(dtype) == values).all())
+        return bool((values.astype(dtype) == values).all())
 
 
 def one_reward(agent: Hashable, reward: Any) -> float:

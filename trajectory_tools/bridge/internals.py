@@ -18,7 +18,7 @@ from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
 from tensorflow.python.data.ops.dataset_ops import UnaryUnchangedStructureDataset
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_callbacks
-from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 from tensorflow.python.framework.tensor import BoundedTensorSpec as BoundedTensorSpec
 from tensorflow.python.saved_model import nested_structure_coder, registration
 from tensorflow.python.trackable.base import Trackable
@@ -30,7 +30,7 @@ def encode_specs(specs: Any) -> bytes:
 
 
 def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[Any], tf.Tensor]:
-    """Runs a concrete function of one array. The public call makes a tick 30% slower.
+    """Runs a concrete function of one input. The public call makes a tick 30% slower.
 
     Ops of the `unwanted` types are dropped if nothing reads them. XLA would still run random ones,
     which makes a tick of exploring policies over a tenth slower.
@@ -47,7 +47,7 @@ def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[Any]
 
     def call(argument: Any, keep_alive: Any = function) -> tf.Tensor:
         eager = context.context()
-        tensor = EagerTensor(argument, eager.device_name)  # Quicker than `tf.constant`.
+        tensor = convert_to_eager_tensor(argument, eager)  # Quicker than `tf.constant`.
         (output,) = execute.execute(name, 1, [tensor, *captured], None, eager)
         return output
 

@@ -7,12 +7,10 @@ from benchmarks import arena, tick_tables
 from benchmarks.work import Work
 
 
-def one_call(copies: int, explore_in_numpy: bool) -> Work:
-    """The call holds the whole policies, or only their greedy part."""
+def one_call(copies: int) -> Work:
+    """The call is greedy, and NumPy explores: TF-Agents' own exploration is slower."""
     env = arena.FreeEnvironment(copies)
-    policies = arena.dqn_policies(env)
-    if explore_in_numpy:
-        policies = {agent: policy.wrapped_policy for agent, policy in policies.items()}
+    policies = {agent: one.wrapped_policy for agent, one in arena.dqn_policies(env).items()}
     table = tick_tables.empty(copies, len(policies), *arena.OBSERVATION.shape)
     arena.fill(table, env.reset())
     act = tf.function(lambda table: arena.actions(policies, table), jit_compile=True)
@@ -21,9 +19,8 @@ def one_call(copies: int, explore_in_numpy: bool) -> Work:
 
     def tick() -> None:
         actions = call(tf.constant(table)).numpy()
-        if explore_in_numpy:
-            draws = random.random(actions.shape) / arena.EPSILON
-            np.copyto(actions, draws * (arena.ACTION.maximum + 1), "unsafe", where=draws < 1)
+        draws = random.random(actions.shape) / arena.EPSILON
+        np.copyto(actions, draws * (arena.ACTION.maximum + 1), "unsafe", where=draws < 1)
         rows.add(table, actions)
         arena.fill(table, env.step(dict(zip(env.agents, actions.T, strict=True))))
 
