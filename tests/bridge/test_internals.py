@@ -78,16 +78,16 @@ def test_a_direct_call_reads_variables_as_they_are_and_keeps_its_function_alive(
     call = internals.direct_call(function.get_concrete_function(tf.TensorSpec([2])))
     del function
     gc.collect()
-    assert call(tf.constant([1.0, 2.0])).numpy().tolist() == [2, 4]
+    assert call(np.float32([1, 2])).numpy().tolist() == [2, 4]
     weight.assign(3.0)
-    assert call(tf.constant([1.0, 2.0])).numpy().tolist() == [3, 6]
+    assert call(np.float32([1, 2])).numpy().tolist() == [3, 6]
 
 
 def test_a_direct_call_still_goes_through_xla():
     function = tf.function(tf.strings.as_string, jit_compile=True)
     call = internals.direct_call(function.get_concrete_function(tf.TensorSpec([])))
     with pytest.raises(tf.errors.InvalidArgumentError, match="XLA"):
-        call(tf.constant(1.0))
+        call(np.ones((), np.float32))
 
 
 def test_an_op_callback_replaces_outputs_inside_its_block_only():
