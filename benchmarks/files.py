@@ -1,4 +1,4 @@
-"""The TFRecord files that contestants read, and the timing and check of those they write."""
+"""The TFRecord files that contestants read, and the timing and checks of their work."""
 
 import fcntl
 import os
@@ -6,12 +6,14 @@ import pickle
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import data, venvs
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Work
+from benchmarks.work import Delivery, Work, whole_jobs
 
 SHARDS = 8
 READ_BYTES = 1 << 20
@@ -68,3 +70,29 @@ def writing(load: Workload, write: Callable[[Path], object], rows: int) -> Work:
     with scratch() as folder:
         write(Path(folder))
         return Work(measure, Delivery(_count_rows(load, Path(folder)) / rows))
+
+
+def block_rows(load: Workload) -> int:
+    """The size of block at which the hand-written reader is fastest."""
+    return min(4096, 8 * READ_BYTES // data.row_bytes(load))
+
+
+def _use_up(batches: Iterable) -> None:
+    for _ in batches:
+        pass
+
+
+def streaming(load: Workload, blocks: Iterable) -> Work:
+    """Rows a second, over whole passes through blocks of rows."""
+    delivery = data.check_pass(load, blocks)
+    return Work(whole_jobs(lambda: _use_up(blocks), delivery.amount), delivery)
+
+
+def shuffled_pass(load: Workload, start: Callable[[], Iterable]) -> Work:
+    """Windows a second, from before `start` opens the files to the last batch of windows."""
+    ends, sound = [], 1.0
+    for batch in start():
+        fields = (np.asarray(leaf) for leaf in (batch.observation, batch.action, batch.reward))
+        sound = min(sound, data.check_windows(load, *fields).sound)
+        ends += [hash(frame.tobytes()) for frame in np.asarray(batch.observation)[:, -1]]
+    return Work(whole_jobs(lambda: _use_up(start()), len(ends)), Delivery(len(set(ends)), sound))

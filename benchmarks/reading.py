@@ -6,10 +6,9 @@ import tensorflow as tf
 
 from benchmarks import data
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Measure, Work, rate
+from benchmarks.work import Delivery, Measure, rate
 
 BATCHES_PER_CALL = 50
-BLOCK_ROWS = 1024
 
 
 def touch(batch) -> tf.Tensor:
@@ -37,10 +36,3 @@ def batch_rate(batches, in_graph: bool, add: Callable[[], object] | None = None)
     if add is None:
         return rate(read, BATCHES_PER_CALL if in_graph else 1)
     return rate(lambda: (add(), read()))
-
-
-def passes(load: Workload, blocks: tf.data.Dataset) -> Work:
-    """Rows a second over repeated passes through a dataset of blocks of rows."""
-    one_pass = list(blocks)
-    delivery = data.check_pass(load, one_pass)
-    return Work(rate(iter(blocks.repeat()).__next__, delivery.amount / len(one_pass)), delivery)

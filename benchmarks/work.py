@@ -5,13 +5,11 @@ import gc
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 Measure = Callable[[float], float]
-
-WINDOWS_FROM_FILES = 1_000_000
 
 
 class Delivery(NamedTuple):
@@ -66,26 +64,9 @@ def adding(step: Callable[[], object], capacity: int, rows_held: Callable[[], in
     return Work(rate(step), Delivery(int(rows_held())))
 
 
-def rate_with_loading(start: Callable[[], Iterator[object]], batch_size: int) -> Measure:
-    """Windows a second over `WINDOWS_FROM_FILES`, counted from before the files are opened.
-
-    Loading is always timed in full. If the windows then take longer than the round, the rest
-    are projected from the rate since the first batch.
-    """
-
-    def measure(seconds: float) -> float:
-        began = time.perf_counter()
-        batches = start()
-        next(batches)
-        loaded = time.perf_counter()
-        wanted, drawn = WINDOWS_FROM_FILES // batch_size, 0
-        while drawn < wanted and time.perf_counter() - loaded < seconds:
-            next(batches)
-            drawn += 1
-        drawing = (time.perf_counter() - loaded) * wanted / drawn
-        return WINDOWS_FROM_FILES / (loaded - began + drawing)
-
-    return measure
+def whole_jobs(job: Callable[[], object], units: float) -> Measure:
+    """Units a second, for a job that is timed from its start to its end, at least once a round."""
+    return lambda seconds: units * _calls_per_second(job, seconds)
 
 
 def _resident_bytes() -> int:

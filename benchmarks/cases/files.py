@@ -1,56 +1,73 @@
-"""Writing and reading TFRecord files."""
+"""Writing and reading TFRecord files.
+
+All sides read from the system's page cache. Our own cache is empty whenever we load. The peer
+reads TF-Agents' files, whose records are shorter than ours.
+"""
 
 from collections.abc import Iterator
 
-from benchmarks.case import Case, entry
+from benchmarks.case import Case, Entry, entry
 from benchmarks.data import Workload
+
+KINDS = {"small": "small rows", "image": "84x84 frames"}
+
+
+def _stored(full: Workload) -> Workload:
+    return full.one_lane().resized(full.capacity // 2)
+
+
+def _on_both_kinds_of_file(function: str, **options: object) -> list[Entry]:
+    return [
+        entry(function, "our files", own=True, **options),
+        entry(function, "TF-Agents' files", own=False, **options),
+    ]
 
 
 def write_files(small: Workload, image: Workload) -> Iterator[Case]:
-    for full, target in ((small, 20), (image, 4)):
-        load = full.resized(full.capacity // 10)
+    for full in (small, image):
+        load = full.resized(full.capacity // 5)
         yield Case(
-            f"Write TFRecord, {load.name}",
+            f"Write {KINDS[load.name]} to TFRecord files",
             "rows/s",
-            target,
-            [entry(f"ours.files.{name}", name, load=load) for name in ("export", "writer")],
-            [entry("peers.tf_agents_files.write", "TFRecordObserver", load=load)],
-            entry("limits.tensors.write", "records already encoded", load=load),
+            2,
+            [
+                entry("ours.files.writer", "TFRecordWriter", load=load),
+                entry("ours.files.export", "export", load=load),
+            ],
+            [
+                entry("peers.by_hand.files.write", "one Example, refilled", load=load),
+                entry("peers.tf_agents_files.write", "TFRecordObserver", load=load),
+            ],
+            entry("limits.tensors.write", "bytes already encoded", load=_stored(full)),
         )
 
 
 def read_files(small: Workload, image: Workload) -> Iterator[Case]:
-    for full, target in ((small, 10), (image, 4)):
-        load = full.one_lane().resized(full.capacity // 10)
-        ours = [
-            entry(f"ours.files.{name}", f"{label} of {whose} files", load=load, own=whose == "our")
-            for whose in ("our", "TF-Agents'")
-            for name, label in (("read", "load"), ("rows", "rows"), ("blocks", "blocks of rows"))
-        ]
-        peers = [
-            entry("peers.tf_agents_files.read", order, load=load, parallel_reads=reads)
-            for order, reads in (("in order", 1), ("interleaved", None))
-        ]
-        limit = entry("limits.tensors.read", "records left encoded", load=load)
-        title = f"Read TFRecord, {load.name}"
-        yield Case(title, "rows/s", target, ours, peers, limit, round_length=1.25)
+    for load in map(_stored, (small, image)):
+        yield Case(
+            f"Load {load.capacity:,} {KINDS[load.name]} from TFRecord files",
+            "rows/s",
+            2,
+            _on_both_kinds_of_file("ours.files.read", load=load),
+            [entry("peers.by_hand.files.read", "interleaved parse_example", load=load)],
+            entry("limits.tensors.read", "bytes left unparsed", load=load),
+        )
+        yield Case(
+            f"Stream {KINDS[load.name]} from TFRecord files through tf.data",
+            "rows/s",
+            2,
+            [entry("ours.files.blocks", "datasets.rows", load=load)],
+            [entry("peers.by_hand.files.blocks", "interleaved parse_example", load=load)],
+        )
 
 
 def windows_from_files(small: Workload, image: Workload) -> Iterator[Case]:
-    for load, length, target in ((small, 8, 200), (image, 4, 25)):
-        options = {"load": load.one_lane(), "length": length}
+    for load, length in ((_stored(small), 8), (_stored(image), 4)):
+        options = {"load": load, "length": length}
         yield Case(
-            f"Windows from files, {load.name} {length}",
+            f"Load {load.capacity:,} {KINDS[load.name]}, then a shuffled pass of windows of {length}",
             "windows/s",
-            target,
-            [entry("ours.files.windows", "in memory", **options)],
-            [
-                entry("peers.tf_agents_files.windows", setup, tuned=tuned, **options)
-                for setup, tuned in (
-                    ("parallel, batched filter", True),
-                    ("filter per window", False),
-                )
-            ],
-            entry("limits.arrays.gather_windows", "bare gather", **options),
-            round_length=2.5,
+            2,
+            _on_both_kinds_of_file("ours.files.windows", **options),
+            [entry("peers.by_hand.files.windows", "parse_example, then tf.gather", **options)],
         )

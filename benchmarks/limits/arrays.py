@@ -30,9 +30,5 @@ def gather(load: Workload, length: int = 2, units: int = 1) -> Work:
     return Work(rate(lambda: windows[random.integers(len(windows), size=load.batch_size)], units))
 
 
-def gather_windows(load: Workload, length: int) -> Work:
-    return gather(load, length, units=load.batch_size)
-
-
 def memory(load: Workload) -> Work:
     return Work(lambda seconds: data.row_bytes(load))

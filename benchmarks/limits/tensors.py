@@ -1,5 +1,7 @@
 """Limits of tf.data and of TFRecord files."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,7 @@ import tensorflow as tf
 
 from benchmarks import data, files, reading
 from benchmarks.data import Workload
-from benchmarks.work import Work, rate
+from benchmarks.work import Work, whole_jobs
 
 
 def constant(load: Workload, length: int, in_graph: bool, live: bool) -> Work:
@@ -16,21 +18,26 @@ def constant(load: Workload, length: int, in_graph: bool, live: bool) -> Work:
     return Work(reading.batch_rate(batches, in_graph, add=(lambda: None) if live else None))
 
 
-def _records(load: Workload) -> tf.data.Dataset:
-    return tf.data.TFRecordDataset(files.written_by_tf_agents(load), buffer_size=files.READ_BYTES)
-
-
 def write(load: Workload) -> Work:
-    records = list(next(iter(_records(load.one_lane()).batch(load.capacity))).numpy())
+    """The bytes of a shard that is already encoded, written a megabyte at a time."""
+    shard = files.written_by_tf_agents(load)[0]
+    rows = sum(1 for _ in tf.data.TFRecordDataset(shard))
+    encoded = memoryview(Path(shard).read_bytes())
 
     def write_all(folder: Path) -> None:
-        with tf.io.TFRecordWriter(str(folder / "rows.tfrecord")) as writer:
-            for record in records:
-                writer.write(record)
+        with (folder / "rows.tfrecord").open("wb") as file:
+            for start in range(0, len(encoded), files.READ_BYTES):
+                file.write(encoded[start : start + files.READ_BYTES])
 
-    return files.writing(load, write_all, len(records))
+    return files.writing(load, write_all, rows)
 
 
 def read(load: Workload) -> Work:
-    blocks = iter(_records(load).repeat().batch(reading.BLOCK_ROWS).prefetch(2))
-    return Work(rate(blocks.__next__, reading.BLOCK_ROWS))
+    """The files' bytes into fresh memory, on all cores, neither checked nor parsed."""
+    shards = files.written_by_tf_agents(load)
+
+    def read_all() -> list[np.ndarray]:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return list(threads.map(lambda shard: np.fromfile(shard, np.uint8), shards))
+
+    return Work(whole_jobs(read_all, load.capacity))

@@ -2,13 +2,15 @@
 
 import functools
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import trajectory_tools as tt
 from benchmarks import data, files, reading
 from benchmarks.data import Workload
 from benchmarks.ours.buffers import filled, trajectory
-from benchmarks.work import Delivery, Work, rate, rate_with_loading
+from benchmarks.work import Delivery, Work, rate, whole_jobs
 from trajectory_tools import datasets
 
 EPISODES_PER_SHARD = 5
@@ -47,30 +49,36 @@ def _source(load: Workload, own: bool) -> str:
     return _own_files(load).name if own else os.path.dirname(files.written_by_tf_agents(load)[0])
 
 
+def _without_cache(read: Callable[[], object]):
+    """Reads as if for the first time: nothing that we learnt about the files before is kept."""
+    with files.scratch() as empty, mock.patch.dict(os.environ, TRAJECTORY_TOOLS_CACHE=empty):
+        return read()
+
+
 def read(load: Workload, own: bool) -> Work:
     source = _source(load, own)
-    buffer = tt.load(source)
-    reading.check(load, buffer.sample(tt.Windows(2), load.batch_size)[0])
-    count = int(buffer.num_frames())
-    return Work(rate(lambda: tt.load(source), count), Delivery(count))
+
+    def load_all() -> tt.ReplayBuffer:
+        return _without_cache(lambda: tt.load(source))
+
+    delivery = data.check_pass(load, datasets.rows(load_all(), files.block_rows(load)))
+    return Work(whole_jobs(load_all, delivery.amount), delivery)
 
 
-def rows(load: Workload, own: bool) -> Work:
-    return reading.passes(load, datasets.rows(_source(load, own)).batch(reading.BLOCK_ROWS))
+def blocks(load: Workload) -> Work:
+    return files.streaming(load, datasets.rows(_source(load, False), files.block_rows(load)))
 
 
-def blocks(load: Workload, own: bool) -> Work:
-    return reading.passes(load, datasets.rows(_source(load, own), batch_size=reading.BLOCK_ROWS))
+def windows(load: Workload, length: int, own: bool) -> Work:
+    source = _source(load, own)
 
+    def start() -> Iterator[tt.Trajectory]:
+        batches = _without_cache(
+            lambda: datasets.single_pass(source, tt.Windows(length), load.batch_size, shuffle=True)
+        )
+        return (items for items, _ in batches)
 
-def windows(load: Workload, length: int) -> Work:
-    paths = files.written_by_tf_agents(load)
-
-    def start():
-        view = tt.Windows(length)
-        return iter(datasets.sample(paths, view, load.batch_size))
-
-    return Work(rate_with_loading(start, load.batch_size), reading.check(load, next(start())[0]))
+    return files.shuffled_pass(load, start)
 
 
 def shards(load: Workload, count: int) -> Work:
