@@ -119,6 +119,14 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return numba.void(numba.intp), emit
 
 
+def _byte_at(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.load(builder.inttoptr(args[0], _BYTES)), ir.IntType(64))
+
+    return numba.int64(numba.intp), emit
+
+
+byte_at = intrinsic(_byte_at)
 memcpy, memzero, prefetch = intrinsic(_memcpy), intrinsic(_memzero), intrinsic(_prefetch)
 
 

@@ -20,6 +20,11 @@ JFIF_START = b"\xff\xd8\xff\xe0\x00\x10JFIF"
 _LISTS = {"floats": examples.FLOAT_LIST, "varints": examples.INT64_LIST}
 
 
+def may_be_jpeg(spec: Spec) -> bool:
+    """In TF-Agents' files, which do not say whether their images were compressed."""
+    return spec.dtype == np.uint8 and len(spec.shape) == 3
+
+
 @dataclasses.dataclass(frozen=True)
 class LargeField:
     key: str  # Of its feature.
@@ -31,10 +36,14 @@ class LargeField:
     def spec(self) -> Spec:
         return Spec(tuple(size or 0 for size in self.shape), self.dtype)
 
+    @property
+    def kind(self) -> int:
+        """Of the list that its feature holds."""
+        return _LISTS.get(self.encoding, examples.BYTES_LIST)
+
     def find(self, divided: Divided, name: int, container: int) -> tuple[Array, Array]:
-        kind = _LISTS.get(self.encoding, examples.BYTES_LIST)
         try:
-            return divided.values(name, kind, self.spec.size, container)
+            return divided.values(name, self.kind, self.spec.size, container)
         except ValueError as error:
             raise ValueError(f"field {self.key!r} is not {self.spec}: {error}") from None
 

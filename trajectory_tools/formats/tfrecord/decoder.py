@@ -1,6 +1,5 @@
 """`tf.train.Example` bytes to tensors, a block at a time, with TensorFlow ops only."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +7,16 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.formats.tfrecord import sidecar
-from trajectory_tools.formats.tfrecord.byte_ranges import JFIF_START, Encoding, LargeField
-from trajectory_tools.formats.tfrecord.encoder import COLUMNS, METADATA_KEY, ROW_INFO_KEY, VERSION
+from trajectory_tools.formats.tfrecord.byte_ranges import JFIF_START, may_be_jpeg
+from trajectory_tools.formats.tfrecord.encoder import COLUMNS, NEWER, ROW_INFO_KEY, VERSION
 from trajectory_tools.formats.tfrecord.sidecar import Sidecar
-from trajectory_tools.schema import metadata
-from trajectory_tools.schema.metadata import Metadata
-from trajectory_tools.schema.specs import Array, Spec
+from trajectory_tools.schema.specs import Spec
 
 
-def decode(payloads: Any, described: Sidecar, fields: tuple[int, ...] | None = None) -> list[Any]:
-    """The leaves `[rows, ...]`, or just these `fields`. Our files add one more, the row info."""
+def decode(payloads: Any, described: Sidecar) -> list[Any]:
+    """The leaves `[rows, ...]`. Our files add one more, the row info."""
     names, specs = described.layout.names, described.layout.specs
-    chosen = range(len(names)) if fields is None else fields
+    chosen = range(len(names))
     features = {f"{i}": _feature(specs[i]) for i in chosen if specs[i].size}
     keys = [names[int(i)] for i in features]
     if described.ours:
@@ -43,9 +40,8 @@ def decode(payloads: Any, described: Sidecar, fields: tuple[int, ...] | None = N
     leaves = [_leaf(found.get(f"{i}"), specs[i], count, not described.ours) for i in chosen]
     if not described.ours:
         return leaves
-    newer = f"the file's format is newer than version {VERSION}. Upgrade trajectory-tools."
     with tf.control_dependencies(
-        [tf.Assert(tf.reduce_all(found["row_info"][:, 0] <= VERSION), [newer])]
+        [tf.Assert(tf.reduce_all(found["row_info"][:, 0] <= VERSION), [NEWER])]
     ):
         return [*leaves, tf.identity(found["row_info"])]
 
@@ -57,19 +53,6 @@ def _feature(spec: Spec) -> tuple[list[int], Any]:
     if stored.dtype in (np.float32, np.int64):
         return list(spec.shape), tf.as_dtype(stored.dtype)
     return [], tf.string
-
-
-def large_field(name: str, spec: Spec, described: Sidecar) -> LargeField:
-    """How `_feature` and `_leaf` would read it. Other dtypes than TF-Agents' are the same bits."""
-    _, stored = _feature(spec)
-    encodings: dict[Any, Encoding] = {tf.float32: "floats", tf.int64: "varints", tf.string: "bytes"}
-    may_be_jpeg = _may_be_jpeg(spec) and not described.ours
-    encoding = "bytes or jpeg" if may_be_jpeg else encodings[stored]
-    return LargeField(name, spec.shape, spec.dtype, encoding)
-
-
-def _may_be_jpeg(spec: Spec) -> bool:
-    return spec.dtype == np.uint8 and len(spec.shape) == 3
 
 
 def _leaf(values: Any, spec: Spec, count: Any, foreign: bool) -> Any:
@@ -86,7 +69,7 @@ def _leaf(values: Any, spec: Spec, count: Any, foreign: bool) -> Any:
     def jpeg() -> Any:
         return tf.map_fn(_jpeg(spec), values, fn_output_signature=tf.TensorSpec(spec.shape, dtype))
 
-    if foreign and _may_be_jpeg(spec):  # The spec does not say whether images were compressed.
+    if foreign and may_be_jpeg(spec):  # The spec does not say whether images were compressed.
         start = tf.strings.substr(values[0], 0, len(JFIF_START))
         compressed = (tf.strings.length(values[0]) != spec.nbytes) | (start == JFIF_START)
         values = tf.cond(compressed, jpeg, raw)
@@ -104,54 +87,3 @@ def _jpeg(spec: Spec) -> Callable[[Any], Any]:
             return tf.ensure_shape(tf.io.decode_jpeg(payload), spec.shape)
 
     return image
-
-
-def _least_bytes(specs: list[Spec]) -> int:
-    """No record with these fields is shorter. Checked first, it bounds what parsing allocates."""
-    numbers = [spec for spec in specs if not _may_be_jpeg(spec)]
-    images = sum(spec.size for spec in specs if _may_be_jpeg(spec))
-    return sum(spec.size for spec in numbers) + images // 1000
-
-
-def metadata_of(path: str, payload: bytes) -> Metadata:
-    feature = tf.train.Example.FromString(payload).features.feature[METADATA_KEY]
-    try:
-        return metadata.from_json(b"".join(feature.bytes_list.value))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-@functools.lru_cache(maxsize=32)
-def _compiled(described: Sidecar, fields: tuple[int, ...] | None) -> Any:
-    function = tf.function(lambda payloads: decode(payloads, described, fields), autograph=False)
-    with tf.init_scope():
-        return function.get_concrete_function(tf.TensorSpec([None], tf.string))
-
-
-def to_arrays(
-    path: str,
-    payloads: list[bytes],
-    described: Sidecar,
-    fields: tuple[int, ...] | None = None,
-    are_divided: bool = False,
-) -> list[Array]:
-    """`decode`, eagerly, with errors that name the file."""
-    if not are_divided:
-        check_lengths(path, payloads, described)
-    try:
-        with tf.init_scope(), tf.device("CPU"):
-            return [
-                np.asarray(leaf) for leaf in _compiled(described, fields)(tf.constant(payloads))
-            ]
-    except tf.errors.InvalidArgumentError as error:
-        cause = error.message.split("\n\t")[0].splitlines()[-1]
-        raise mismatch(path, cause) from None
-
-
-def check_lengths(path: str, payloads: list[bytes], described: Sidecar) -> None:
-    if min(map(len, payloads)) < _least_bytes(described.layout.specs):
-        raise mismatch(path, "they are too short for the shapes in it")
-
-
-def mismatch(path: str, cause: object) -> ValueError:
-    return ValueError(f"{path}: its records do not match its {sidecar.SUFFIX} file: {cause}")

@@ -14,6 +14,7 @@ from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import rule
 
 VERSION = 1
+NEWER = f"the file's format is newer than version {VERSION}. Upgrade trajectory-tools."
 ROW_INFO_KEY = "_trajectory_tools"
 COLUMNS = ("version", "position", "episode", "step", "peers", "flags")
 """Of that int64 feature of every row. `position` counts the rows before it in its stream."""

@@ -1,7 +1,7 @@
-"""Finds large values in `tf.train.Example` bytes by walking their lengths, and cuts them out.
+"""Finds the values in `tf.train.Example` bytes by walking their lengths.
 
-A parser would copy every frame, and could not say where it lay. What is left is still parsed by
-TensorFlow.
+TensorFlow's parser needs a copy of each record, copies every frame again, and cannot say where one
+lay.
 """
 
 from collections.abc import Sequence
@@ -9,23 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajectory_tools.formats.tfrecord.records import FRAME_BYTES, HEADER_BYTES
+from trajectory_tools.formats.tfrecord.records import FRAME_BYTES, HEADER_BYTES, Payloads
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import encoded
-from trajectory_tools.store.native import inline, kernel, long_kernel
+from trajectory_tools.store.native import address, byte_at, copy, inline, long_kernel
 
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3  # Their field numbers in a `Feature`.
+_LONE_FLOAT, _LONE_INT64 = 1 << 3 | 5, 1 << 3  # The tags of numbers that are not packed.
 _MALFORMED = "a record is not a tf.train.Example"
 _OTHER_SHAPE = "its values are not of that type and shape"
 
 
 class Divided(NamedTuple):
-    """Consecutive records, without some of their features."""
+    """Consecutive records, and where some of their features are."""
 
-    rest: list[bytes]
     data: Array  # The bytes of all the payloads.
     features: Array  # [names, records, 2]: where each feature starts and stops in `data`.
     shifts: Array  # From a place in `data` to the same in the file, for each record.
+    rest: Sequence[bytes] = ()  # The records without those features, if they were cut out.
 
     def values(self, name: int, kind: int, size: int, container: int) -> tuple[Array, Array]:
         """One feature's values as an `ENCODED` leaf, and how many each record has.
@@ -33,40 +34,69 @@ class Divided(NamedTuple):
         A value is one entry of a list of bytes, or `size` numbers.
         """
         spans, counts = _values(self.data, self.features[name], kind, size)
-        data = self.data.data
-        held = [bytes(data[start:stop]) for start, stop in spans.tolist()]
         offsets = spans[:, 0] + np.repeat(self.shifts, counts)
-        return encoded.located(container, offsets, held), counts
+        return encoded.located(container, offsets, self._copies(spans)), counts
+
+    def strings(self, name: int) -> tuple[list[bytes], Array]:
+        """The entries of one feature's lists of bytes, and how many each record has."""
+        spans, counts = _values(self.data, self.features[name], BYTES_LIST, 1)
+        return self._copies(spans), counts
+
+    def _copies(self, spans: Array) -> list[bytes]:
+        data = self.data.data
+        return [data[start:stop].tobytes() for start, stop in zip(*spans.T.tolist())]
+
+
+class Keys(NamedTuple):
+    """The names of features, for the compiled loops."""
+
+    letters: Array
+    edges: Array
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> "Keys":
+        keys = [name.encode() for name in names]
+        return cls(np.frombuffer(b"".join(keys), np.uint8), np.cumsum([0, *map(len, keys)]))
+
+
+NUMBERS = np.dtype([(part, np.int64) for part in ("name", "kind", "nbytes", "offset")])
+"""A feature of `nbytes` in each record, and where in some memory its column is to start."""
+
+
+def locate(payloads: Payloads, keys: Keys) -> Divided:
+    features = _locate(payloads.data, payloads.starts, payloads.ends, *keys)
+    return Divided(payloads.data, features, np.full(payloads.size, payloads.position))
 
 
 def divide(data: Array, lengths: list[int], position: int, names: Sequence[str]) -> Divided:
-    """`data` has payloads of these lengths, whose first record is at `position` in its file."""
-    keys = [name.encode() for name in names]
-    kept, edges, features = _divide(
-        data,
-        np.cumsum([0, *lengths]),
-        np.frombuffer(b"".join(keys), np.uint8),
-        np.cumsum([0, *map(len, keys)]),
-    )
-    joined, cuts = kept.tobytes(), edges.tolist()
+    """Cuts features out of payloads of these lengths, the first at `position` in its file."""
+    edges = np.cumsum([0, *lengths])
+    features = _locate(data, edges[:-1], edges[1:], *Keys.of(names))
+    kept, kept_edges = _without(data, edges, features)
+    joined, cuts = kept.tobytes(), kept_edges.tolist()
     shifts = position + HEADER_BYTES + FRAME_BYTES * np.arange(len(lengths))
-    return Divided([joined[a:b] for a, b in zip(cuts, cuts[1:])], data, features, shifts)
+    return Divided(data, features, shifts, [joined[a:b] for a, b in zip(cuts, cuts[1:])])
+
+
+# The helpers take the address of the data. Counting references to an array would take most of
+# their time.
 
 
 @inline
-def _varint(data: Array, at: int, stop: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+def _varint(data: int, at: int, stop: int) -> tuple[int, int]:
+    """Its value, and where it ends. That is past `stop` if it is malformed."""
     value, shift = 0, 0
     while at < stop and shift < 64:
-        value |= int(np.int64(data[at] & 127)) << shift
+        byte = byte_at(data + at)
+        value |= (byte & 127) << shift
         at, shift = at + 1, shift + 7
-        if data[at - 1] < 128:
+        if byte < 128:
             return value, at
-    raise ValueError(_MALFORMED)
+    return 0, stop + 1
 
 
-@kernel
-def _field(data: Array, at: int, stop: int) -> tuple[int, int, int]:
+@inline
+def _field(data: int, at: int, stop: int) -> tuple[int, int, int]:
     """A protobuf field's number, and where its contents start and stop. Examples nest only such."""
     tag, at = _varint(data, at, stop)
     length, at = _varint(data, at, stop)
@@ -75,50 +105,112 @@ def _field(data: Array, at: int, stop: int) -> tuple[int, int, int]:
     return tag >> 3, at, at + length
 
 
-@kernel
-def _entry(data: Array, at: int, stop: int, keys: Array, edges: Array) -> tuple[int, int, int]:
-    """Which of the keys a map entry has, or else -1, and where its feature starts and stops."""
-    found, first, last = -1, 0, 0
+@inline
+def _entry(data: int, at: int, stop: int) -> tuple[int, int, int, int]:
+    """Where a map entry's key starts, its length, and where its feature starts and stops."""
+    key, length, first, last = 0, 0, 0, 0
     while at < stop:
         number, start, at = _field(data, at, stop)
-        if number == 2:
+        if number == 1:
+            key, length = start, at - start
+        elif number == 2:
             first, last = start, at
-            continue
-        for key in range(len(edges) - 1):
-            if edges[key + 1] - edges[key] == at - start:
-                if np.array_equal(data[start:at], keys[edges[key] : edges[key + 1]]):
-                    found = key
-    return found, first, last
+    return key, length, first, last
+
+
+@inline
+def _are_same(one: int, other: int, length: int) -> bool:
+    at = 0
+    while at < length and byte_at(one + at) == byte_at(other + at):
+        at += 1
+    return at == length
 
 
 @long_kernel
-def _divide(data: Array, edges: Array, keys: Array, key_edges: Array) -> tuple[Array, Array, Array]:
-    count = len(edges) - 1
-    features = np.zeros((len(key_edges) - 1, count, 2), np.int64)
-    kept, kept_edges = np.empty(len(data) + 6 * count, np.uint8), np.zeros(count + 1, np.int64)
+def _locate(payloads: Array, starts: Array, ends: Array, letters: Array, edges: Array) -> Array:
+    data, keys, count = address(payloads), address(letters), len(edges) - 1
+    features = np.zeros((count, len(starts), 2), np.int64)
+    followers = np.arange(1, count + 1) % count  # Of each name, last time. Writers keep an order.
+    for record in range(len(starts) if count else 0):
+        at, before = starts[record], count - 1
+        while at < ends[record]:  # There may be several maps, which count as one.
+            number, entry, at = _field(data, at, ends[record])
+            while number == 1 and entry < at:
+                _, start, entry = _field(data, entry, at)
+                key, length, first, last = _entry(data, start, entry)
+                name = followers[before]
+                for _ in range(count):
+                    is_as_long = edges[name + 1] - edges[name] == length
+                    if is_as_long and _are_same(data + key, keys + edges[name], length):
+                        features[name, record, 0], features[name, record, 1] = first, last
+                        followers[before], before = name, name
+                        break
+                    name = name + 1 if name + 1 < count else 0
+    return features
+
+
+@long_kernel
+def copy_numbers(payloads: Array, features: Array, wanted: Array, memory: Array) -> int:
+    """Fills the columns of the `NUMBERS` that are wanted. Returns the first misfit, or else -1."""
+    data, columns, integers = address(payloads), address(memory), memory.view(np.int64)
+    for record in range(features.shape[1]):
+        for column in range(len(wanted)):
+            name, kind, nbytes = wanted[column].name, wanted[column].kind, wanted[column].nbytes
+            to = wanted[column].offset + record * nbytes
+            at, end, full = features[name, record, 0], features[name, record, 1], to + nbytes
+            if at == end:
+                return column
+            number, at, end = _field(data, at, end)
+            while number == kind and at < end:
+                if kind == FLOAT_LIST and byte_at(data + at) == _LONE_FLOAT:
+                    start, at = at + 1, at + 5
+                elif kind == INT64_LIST and byte_at(data + at) == _LONE_INT64:
+                    start, at = at + 1, _varint(data, at + 1, end)[1]
+                else:
+                    _, start, at = _field(data, at, end)
+                if at > end or (kind == BYTES_LIST and at - start != nbytes):
+                    return column
+                if kind == INT64_LIST:
+                    while start < at and to < full:
+                        integers[np.uintp(to >> 3)], start = _varint(data, start, at)
+                        to += 8
+                elif at - start <= full - to:
+                    copy(columns + to, data + start, at - start)
+                    to, start = to + at - start, at
+                if start != at:
+                    return column
+            if to != full:
+                return column
+    return -1
+
+
+@long_kernel
+def _without(payloads: Array, edges: Array, features: Array) -> tuple[Array, Array]:
+    """The records less the entries that hold these features, and the edges between them."""
+    data, count = address(payloads), len(edges) - 1
+    kept, kept_edges = np.empty(len(payloads) + 6 * count, np.uint8), np.zeros(count + 1, np.int64)
     for record in range(count):
         at, head = edges[record], kept_edges[record]
         size = head + 6
-        while at < edges[record + 1]:  # There may be several maps, which count as one.
+        while at < edges[record + 1]:
             _, entry, at = _field(data, at, edges[record + 1])
             while entry < at:
-                _, start, stop = _field(data, entry, at)
-                key, first, last = _entry(data, start, stop, keys, key_edges)
-                if key >= 0:
-                    features[key, record, 0], features[key, record, 1] = first, last
-                else:
-                    kept[size : size + stop - entry] = data[entry:stop]
+                stop = _field(data, entry, at)[2]
+                ends = features[:, record, 1]
+                if not ((entry < ends) & (ends <= stop)).any():
+                    kept[size : size + stop - entry] = payloads[entry:stop]
                     size += stop - entry
                 entry = stop
         kept[head] = 1 << 3 | 2  # The map, with its length as a varint of five bytes.
         for i in range(5):
             kept[head + 1 + i] = (size - head - 6) >> 7 * i & 127 | (128 if i < 4 else 0)
         kept_edges[record + 1] = size
-    return kept[: kept_edges[-1]], kept_edges, features
+    return kept[: kept_edges[-1]], kept_edges
 
 
 @long_kernel
-def _values(data: Array, features: Array, kind: int, size: int) -> tuple[Array, Array]:
+def _values(payloads: Array, features: Array, kind: int, size: int) -> tuple[Array, Array]:
+    data = address(payloads)
     cuts, counts = [0 for _ in range(0)], np.zeros(len(features), np.int64)
     for record in range(len(features)):
         before = len(cuts)
@@ -139,13 +231,13 @@ def _values(data: Array, features: Array, kind: int, size: int) -> tuple[Array, 
     return np.array(cuts, np.int64).reshape(-1, 2), counts
 
 
-@kernel
-def _after(data: Array, at: int, stop: int, kind: int, size: int) -> int:
+@inline
+def _after(data: int, at: int, stop: int, kind: int, size: int) -> int:
     """Where `size` packed numbers end."""
     if kind == FLOAT_LIST:
         at, size = at + 4 * size, 0
     while size and at < stop:
-        size -= data[at] < 128
+        size -= byte_at(data + at) < 128
         at += 1
     if size or at > stop:
         raise ValueError(_OTHER_SHAPE)
@@ -156,5 +248,7 @@ def _after(data: Array, at: int, stop: int, kind: int, size: int) -> int:
 def varints(data: Array, count: int) -> Array:
     values, at = np.empty(count, np.int64), 0
     for i in range(count):
-        values[i], at = _varint(data, at, len(data))
+        values[i], at = _varint(address(data), at, len(data))
+    if at > len(data):
+        raise ValueError(_MALFORMED)
     return values

@@ -15,7 +15,7 @@ from trajectory_tools.formats.series import OUTLINE, Chain, Series
 from trajectory_tools.formats.tfrecord import foreign, parsing, pure_dataset, records
 from trajectory_tools.formats.tfrecord.encoder import COLUMNS
 from trajectory_tools.formats.tfrecord.foreign import Convention, Survey
-from trajectory_tools.formats.tfrecord.parsing import Parsed
+from trajectory_tools.formats.tfrecord.parser import Parsed
 from trajectory_tools.formats.tfrecord.shards import Shard
 from trajectory_tools.schema import episode_ids
 from trajectory_tools.schema.rows import (

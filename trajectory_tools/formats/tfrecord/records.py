@@ -12,18 +12,20 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store.native import kernel
+from trajectory_tools.store.native import address, kernel, memcpy
 
 MAX_RECORD_BYTES = 1 << 30
 HEADER_BYTES, FRAME_BYTES = 12, 16
 CHUNK_BYTES = 2 << 20
+_MASK = np.uint32(0xA282EAD8)  # TFRecord rotates each CRC, and adds this.
+_CRC_ZERO = np.uint32(0x9BE09BAB)  # The four bytes whose CRC-32C is zero.
 
 
 class DamagedFile(ValueError):
@@ -40,7 +42,7 @@ def damage_message(path: str, good: str, cause: str) -> str:
 
 def _checksums(payloads: list[bytes] | list[Array]) -> Array:
     crc = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
-    return (crc >> 15 | crc << 17) + np.uint32(0xA282EAD8)
+    return (crc >> 15 | crc << 17) + _MASK
 
 
 @functools.lru_cache(maxsize=4096)
@@ -69,21 +71,45 @@ def can_seek(path: str) -> bool:
     return not paths.is_url(path) and not (filesystem.exists(path) and is_gzip(path))
 
 
+class Payloads(NamedTuple):
+    """Consecutive records, where they lie in the bytes that were read."""
+
+    data: Array
+    starts: Array
+    ends: Array
+    position: int  # Of `data`, in its file.
+
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    def first(self, count: int) -> "Payloads":
+        return self._replace(starts=self.starts[:count], ends=self.ends[:count])
+
+    def arrays(self) -> list[Array]:
+        spans = zip(self.starts.tolist(), self.ends.tolist())
+        return [self.data[start:end] for start, end in spans]
+
+
 class Chunk:
     """The whole records that some bytes start with. Payloads are checked on demand."""
 
-    def __init__(self, path: str, before: int, data: bytes, most: int) -> None:
-        self._path, self._before, self._data = path, before, data
-        starts, lengths, length_sums, self._sums = _scan(np.frombuffer(data, np.uint8), most)
+    def __init__(self, path: str, before: int, position: int, data: Array, most: int) -> None:
+        self._path, self._before = path, before
+        # The four bytes that start at each byte.
+        self._words = np.ndarray(max(len(data) - 3, 0), "<u4", data, strides=(1,))
+        data = data.view()
+        data.flags.writeable = False
+        starts, lengths = _scan(data, most)
         distinct = np.unique(lengths)
         expected = _checksums(distinct.view("V8").tolist())[distinct.searchsorted(lengths)]
-        self.count = int(np.append(length_sums != expected, True).argmax())
-        self._starts, self._ends = starts[: self.count], (starts + lengths)[: self.count]
-        self.used = int(self._ends[-1]) + 4 if self.count else 0
+        self.count = int(np.append(self._words[starts - 4] != expected, True).argmax())
+        self._payloads = Payloads(data, starts, starts + lengths, position).first(self.count)
+        self.used = int(self._payloads.ends[-1]) + 4 if self.count else 0
 
     def fault(self) -> str:
         """What is wrong with the record after these, if it is more than incomplete."""
-        header = self._data[self.used : self.used + 12]
+        header = self._payloads.data[self.used : self.used + 12].tobytes()
         length = int.from_bytes(header[:8], "little")
         if len(header) == 12 and header != _header(length):
             return "a record's length has a bad checksum (is this a TFRecord file?)"
@@ -93,28 +119,37 @@ class Chunk:
 
     def checked(self) -> tuple[list[Array], Array]:
         """The payloads, with no copy, and which of them are sound."""
-        data = np.frombuffer(self._data, np.uint8)
-        payloads = [data[start:end] for start, end in self._spans()]
-        return payloads, _checksums(payloads) == self._sums[: self.count]
+        payloads = self._payloads.arrays()
+        return payloads, _checksums(payloads) == self._words[self._payloads.ends]
 
-    def _spans(self) -> Iterator[tuple[int, int]]:
-        return zip(self._starts.tolist(), self._ends.tolist())
+    def _are_all_sound(self) -> bool:
+        """Checks every record with one call, which for small ones is many times as fast.
 
-    def payloads(self) -> Iterator[list[bytes]]:
+        Any bytes that are followed by their CRC, XORed with `_CRC_ZERO`, have a CRC of zero, and
+        so leave the calculation as it began. So each stored checksum is put in that form.
+        """
+        places = np.concatenate([self._payloads.starts - 4, self._payloads.ends])
+        stored = self._words[places]
+        rotated = stored - _MASK
+        self._words[places] = (rotated << 15 | rotated >> 17) ^ _CRC_ZERO
+        crc = google_crc32c.value(self._payloads.data[: self.used])
+        self._words[places] = stored
+        return bool(crc == 0)
+
+    def payloads(self) -> Iterator[Payloads]:
         """Yields those before the first unsound one, and then raises if there is one."""
-        data = self._data
-        payloads = [data[start:end] for start, end in self._spans()]
-        are_sound = _checksums(payloads) == self._sums[: self.count]
-        good = int(np.append(~are_sound, True).argmax())
+        if self._are_all_sound():
+            yield self._payloads
+            return
+        good = int(self.checked()[1].argmin())
         if good:
-            yield payloads[:good]
-        if good < len(payloads):
-            raise DamagedFile(self._path, self._before + good, "a record has a bad checksum")
+            yield self._payloads.first(good)
+        raise DamagedFile(self._path, self._before + good, "a record has a bad checksum")
 
 
 def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iterator[Chunk]:
     """Yields records a few megabytes at a time, up to `limit` of them or to `size` bytes."""
-    good, rest, wanted, is_first = 0, b"", CHUNK_BYTES, True
+    good, position, rest, wanted = 0, 0, np.empty(0, np.uint8), CHUNK_BYTES
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(filesystem.opened(path, "rb"))
         if size is not None and size < filesystem.size(path):
@@ -122,31 +157,46 @@ def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iter
         if is_gzip(path):
             file = stack.enter_context(gzip.GzipFile(fileobj=file))
         while good != limit:
-            more, cause = _read_up_to(file, wanted)
-            data = rest + more
-            chunk = Chunk(path, good, data, len(data) if limit is None else limit - good)
+            data, cause = _extended(rest, file, wanted)
+            is_end = len(data) == len(rest)
+            chunk = Chunk(path, good, position, data, len(data) if limit is None else limit - good)
+            good, position = good + chunk.count, position + chunk.used
+            rest, cause = data[chunk.used :], chunk.fault() or cause
             if chunk.count:
                 yield chunk
-            good, rest, cause = good + chunk.count, data[chunk.used :], chunk.fault() or cause
-            if not cause and not more and (rest or limit is not None):
+            if not cause and is_end and (len(rest) or limit is not None):
                 cause = "the file is cut short"
             if cause and good != limit:
                 raise DamagedFile(path, good, cause)
-            if not more:
+            if is_end:
                 return
             wanted = max(CHUNK_BYTES, len(rest))  # Doubles while a long record is incomplete.
-            if (chunk.count or is_first) and type(file) is io.BufferedReader:
-                # Reading it again is cheaper than copying the next chunk behind it.
-                file.seek(-len(rest), io.SEEK_CUR)
-                claimed = int.from_bytes(rest[:8], "little") if len(rest) >= HEADER_BYTES else 0
-                left = os.fstat(file.fileno()).st_size - file.tell()
-                wanted = max(CHUNK_BYTES, min(claimed + FRAME_BYTES + HEADER_BYTES, left))
-                rest, is_first = b"", False
+            if len(rest) >= HEADER_BYTES and type(file) is io.BufferedReader:
+                # It reads no more than the file holds, so a long record's claim can be trusted.
+                missing = int.from_bytes(rest[:8].tobytes(), "little") + FRAME_BYTES - len(rest)
+                if missing > CHUNK_BYTES // 2:
+                    wanted = missing + HEADER_BYTES
 
 
-def read(path: str, limit: int | None = None) -> Iterator[list[bytes]]:
-    """Yields checked payloads, a chunk at a time."""
+def checked(path: str, limit: int | None = None) -> Iterator[Payloads]:
+    """Yields sound payloads, a chunk at a time."""
     return (payloads for chunk in chunks(path, limit) for payloads in chunk.payloads())
+
+
+def read(path: str) -> Iterator[list[bytes]]:
+    """The same, as copies."""
+    return ([array.tobytes() for array in payloads.arrays()] for payloads in checked(path))
+
+
+def _extended(rest: Array, file: Any, size: int) -> tuple[Array, str]:
+    """`rest` and up to `size` more bytes, and what stopped them if it was not the end."""
+    if type(file) is not io.BufferedReader:
+        more, cause = _read_up_to(file, size)
+        return np.concatenate([rest, np.frombuffer(more, np.uint8)]), cause
+    left = max(os.fstat(file.fileno()).st_size - file.tell(), 0)
+    data = np.empty(len(rest) + min(size, left), np.uint8)
+    data[: len(rest)] = rest
+    return data[: len(rest) + file.readinto(data[len(rest) :].data)], ""
 
 
 def _read_up_to(file: Any, size: int) -> tuple[bytes, str]:
@@ -164,27 +214,15 @@ def _read_up_to(file: Any, size: int) -> tuple[bytes, str]:
 
 
 @kernel
-def _scan(data: Array, most: int) -> tuple[Array, Array, Array, Array]:
+def _scan(data: Array, most: int) -> tuple[Array, Array]:
+    """Where each payload starts, and its length."""
     size = min(len(data) // FRAME_BYTES, most)
     starts, lengths = np.empty(size, np.int64), np.empty(size, np.int64)
-    length_sums, sums = np.empty(size, np.uint32), np.empty(size, np.uint32)
     count = at = 0
     while count < size and at + FRAME_BYTES <= len(data):
-        length = _number(data, at, 8)
-        if not 0 <= length <= len(data) - at - FRAME_BYTES:
+        memcpy(address(lengths) + 8 * count, address(data) + at, 8)
+        if not 0 <= lengths[count] <= len(data) - at - FRAME_BYTES:
             break
-        starts[count], lengths[count] = at + 12, length
-        length_sums[count], sums[count] = (
-            _number(data, at + 8, 4),
-            _number(data, at + 12 + length, 4),
-        )
-        count, at = count + 1, at + length + FRAME_BYTES
-    return starts[:count], lengths[:count], length_sums[:count], sums[:count]
-
-
-@kernel
-def _number(data: Array, at: int, size: int) -> int:
-    value = 0
-    for i in range(size):
-        value |= int(np.int64(data[at + i])) << 8 * i
-    return value
+        starts[count] = at + HEADER_BYTES
+        count, at = count + 1, at + lengths[count] + FRAME_BYTES
+    return starts[:count].copy(), lengths[:count].copy()

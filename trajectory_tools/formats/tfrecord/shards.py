@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
@@ -10,13 +11,14 @@ import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import cache, names
-from trajectory_tools.formats.tfrecord import decoder, foreign, records, sidecar
+from trajectory_tools.formats.tfrecord import foreign, parser, records, sidecar
 from trajectory_tools.formats.tfrecord.encoder import COLUMNS, ROW_INFO_KEY
 from trajectory_tools.formats.tfrecord.foreign import Survey
 from trajectory_tools.formats.tfrecord.manifest import Entry
+from trajectory_tools.formats.tfrecord.records import Payloads
 from trajectory_tools.formats.tfrecord.sidecar import Sidecar
 from trajectory_tools.schema.rows import FIRST, JOINT, STARTS
-from trajectory_tools.schema.specs import Layout
+from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store import step_fields
 
@@ -62,8 +64,10 @@ class Shard:
         fields = step_fields.step_type_fields(self.sidecar.layout)
         if self.starts_episode or not fields:
             return FIRST
-        payloads = next(records.read(self.path, 1))
-        return int(decoder.to_arrays(self.path, payloads, self.sidecar, (fields[0],))[0][0])
+        return int(self.leaves(next(records.checked(self.path, 1)), fields[:1])[0][0])
+
+    def leaves(self, payloads: Payloads, fields: Sequence[int]) -> list[Array]:
+        return parser.of(self.sidecar).parse(self.path, payloads, fields)[0]
 
 
 @functools.lru_cache(maxsize=32)
@@ -165,25 +169,26 @@ def _scan(shard: Shard, rows: int | None, salvage: bool, size: int | None = None
     return shard
 
 
-def _survey(shard: Shard, payloads: list[bytes]) -> None:
+def _survey(shard: Shard, payloads: Payloads) -> None:
     layout = shard.sidecar.layout
     if shard.sidecar.ours:
         if not shard.rows:
-            (row_info,) = decoder.to_arrays(shard.path, payloads[:1], shard.sidecar, ())
+            (row_info,) = shard.leaves(payloads.first(1), ())
             first = dict(zip(COLUMNS, row_info[0].tolist()))
             shard.position, shard.starts_episode = first["position"], bool(first["flags"] & STARTS)
         return
     if not shard.rows:
-        if ROW_INFO_KEY.encode() in payloads[0][:40]:  # Our records begin with it.
+        (record,) = payloads.first(1).arrays()
+        if ROW_INFO_KEY.encode() in record[:40].tobytes():  # Our records begin with it.
             raise _cut_sidecar(shard)
-        shard.fingerprint = google_crc32c.value(payloads[0])
+        shard.fingerprint = google_crc32c.value(record)
     if not isinstance(shard.row_layout.spec, Trajectory):
         shard.starts_episode = False
         return
     fields = tuple(i for i, path in enumerate(layout.paths) if "observation" not in path[:2])
-    found = dict(zip(fields, decoder.to_arrays(shard.path, payloads, shard.sidecar, fields)))
+    found = dict(zip(fields, shard.leaves(payloads, fields)))
     without_observations = layout.unflatten([found.get(i) for i in range(len(layout.paths))])
-    rows = foreign.as_trajectory(without_observations, len(payloads), np)
+    rows = foreign.as_trajectory(without_observations, payloads.size, np)
     if rows.step_type.ndim != 1:
         raise ValueError(
             f"{shard.path}: expected one step a record, found {rows.step_type.shape[1:]}"
