@@ -125,18 +125,15 @@ class Columns:
         """Packed rows that include a grid's, and if they are not the ring's, each cell's offset."""
         return self.packed, NO_OFFSETS
 
-    def stage(self, first_id: int, leaves: list[Array]) -> bytes:
-        """Writes the unpacked fields, and returns the bytes of the others, field after field."""
+    def stage(self, first_id: int, leaves: list[Array]) -> list[Array]:
+        """Writes the unpacked fields, and returns the others."""
         if self.guard is not None:
             self.guard.before_writing(first_id + len(leaves[0]))
-        if self.unpacked:
-            for field, column in self.unpacked.items():
-                column.write(first_id, leaves[field])
-            leaves = [leaf for field, leaf in enumerate(leaves) if field not in self.unpacked]
-        try:
-            return b"".join(leaves)  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # Strided, or of a dtype that exports no buffer.
-            return b"".join([leaf.tobytes() for leaf in leaves])
+        if not self.unpacked:
+            return leaves
+        for field, column in self.unpacked.items():
+            column.write(first_id, leaves[field])
+        return [leaf for field, leaf in enumerate(leaves) if field not in self.unpacked]
 
     def gather(self, ids: Array, fields: list[int] | None = None) -> list[Array]:
         """The values of these rows, for some fields or all."""

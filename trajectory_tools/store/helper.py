@@ -68,3 +68,12 @@ def in_order(function: Callable[[T], Result], values: Iterable[T], ahead: int) -
             yield results.popleft()()
     while results:
         yield results.popleft()()
+
+
+def one_ahead(values: Iterator[T]) -> Iterator[T]:
+    """The same values, none of which is None. Each is made while the one before is used."""
+    value = next(values, None)
+    while value is not None:
+        upcoming = meanwhile(next, values, None)
+        yield value
+        value = upcoming()

@@ -79,18 +79,18 @@ def reserve(shape: tuple[int, ...], dtype: Any, directory: str | None = None) ->
     return np.ndarray(shape, dtype, memory, offset)
 
 
-def recycled(size: int) -> Array:
+def recycled(size: int, spare: collections.deque[Any] = _spare) -> Array:
     """Uninitialised bytes, in the memory of a dead array if one fits: fresh pages cost more than
     filling them does. The memory is spare again once no view of the result is left."""
     try:
-        memory = _spare.pop()
+        memory = spare.pop()
     except IndexError:
         memory = None
     if memory is None or not size <= len(memory) <= 2 * size:
         memory = reserve((size,), np.uint8).base
     array: Array = np.ndarray((size,), np.uint8, memory)
     if size <= _MOST_SPARE_BYTES:
-        weakref.finalize(array, _spare.append, memory).atexit = False
+        weakref.finalize(array, spare.append, memory).atexit = False
     return array
 
 

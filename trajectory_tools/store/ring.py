@@ -12,10 +12,11 @@ from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store import step_fields
 from trajectory_tools.store.columns import Columns, EncodedColumn
 from trajectory_tools.store.index import WRITTEN, RowIndex, add_row, make_room
-from trajectory_tools.store.native import address, copy, kernel
+from trajectory_tools.store.native import address, copy, kernel, long_kernel
 
 _ILLEGAL = -1
 _COPIED_BYTES = 8 << 20  # At a time.
+_MOST_JOINED_BYTES = 256 << 10
 
 
 class HeldMetadata(NamedTuple):
@@ -58,8 +59,17 @@ class Ring:
     def append(self, leaves: list[Array], row_info: Array, first_lane: int) -> int:
         """Adds checked rows in one compiled call, which Ctrl-C cannot split. Returns `written`."""
         index, columns = self.index, self.columns
-        written = _append(
-            columns.stage(index.written, leaves),
+        staged = columns.stage(index.written, leaves)
+        is_long = len(row_info) * columns.offsets[-1] > _MOST_JOINED_BYTES
+        append: Callable[..., int]
+        values: Array | bytes
+        if is_long and not row_info["flags"][0] & UNNUMBERED:
+            staged = [np.ascontiguousarray(leaf) for leaf in staged]
+            append, values = _append_from, self._addresses(staged)
+        else:
+            append, values = _append_joined, _joined(staged)
+        written = append(
+            values,
             row_info,
             first_lane,
             columns.packed,
@@ -75,6 +85,12 @@ class Ring:
         if columns.unpacked or self.metadata:
             self.release(index.oldest)
         return written
+
+    def _addresses(self, staged: list[Array]) -> Array:
+        """Of each field's values, or zero if it is not packed."""
+        addresses, sizes = np.zeros(len(self.columns.sizes), np.intp), self.columns.sizes
+        addresses[sizes > 0] = [leaf.ctypes.data for leaf in staged if leaf.size]
+        return addresses
 
     def append_block(self, block: Block) -> int:
         first_lane = self.index.first_lane(block.writer, block.lanes)
@@ -146,8 +162,15 @@ class Ring:
             self.columns.guard.after_reading(self.index.oldest + self.index.capacity)
 
 
+def _joined(leaves: list[Array]) -> bytes:
+    try:
+        return b"".join(leaves)  # type: ignore[arg-type]
+    except (TypeError, ValueError):  # Strided, or of a dtype that exports no buffer.
+        return b"".join([leaf.tobytes() for leaf in leaves])
+
+
 @kernel
-def _append(
+def _append_joined(
     payload: bytes,
     row_info: Array,
     first_lane: int,
@@ -159,19 +182,40 @@ def _append(
     lanes: Array,
     counters: Array,
 ) -> int:
-    count, (capacity, row_bytes) = len(row_info), packed.shape
-    values = np.frombuffer(payload, np.uint8)
+    """`payload` has the values field after field. For a few rows that is the fastest way in."""
+    count, values = len(row_info), np.frombuffer(payload, np.uint8)
     if count and len(positions) and row_info[0].flags & UNNUMBERED:
         if not step_fields.are_legal(values, count, positions):
             return _ILLEGAL
+    addresses, at = np.empty(len(sizes), np.intp), address(values)
+    for field in range(len(sizes)):
+        addresses[field], at = at, at + count * sizes[field]
+    return _append_from(
+        addresses, row_info, first_lane, packed, sizes, positions, links, entries, lanes, counters
+    )
+
+
+@long_kernel
+def _append_from(
+    addresses: Array,
+    row_info: Array,
+    first_lane: int,
+    packed: Array,
+    sizes: Array,
+    positions: Array,
+    links: Array,
+    entries: Array,
+    lanes: Array,
+    counters: Array,
+) -> int:
+    capacity, row_bytes = packed.shape
     slot = counters[WRITTEN] % capacity
-    for i in range(count):
+    for i in range(len(row_info)):
         make_room(slot, links, entries, lanes, counters)
         offset = 0
         for field in range(len(sizes)):
             size = sizes[field]
-            target = address(packed) + slot * row_bytes + offset
-            copy(target, address(values) + offset * count + i * size, size)
+            copy(address(packed) + slot * row_bytes + offset, addresses[field] + i * size, size)
             offset += size
         step, told = step_fields.of_packed_row(packed, slot, positions), row_info[i]
         add_row(slot, first_lane + told.lane, told, step, links, entries, lanes, counters)

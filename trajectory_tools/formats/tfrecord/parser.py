@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from trajectory_tools.formats.tfrecord import examples, sidecar
+from trajectory_tools.formats.tfrecord import examples, records, sidecar
 from trajectory_tools.formats.tfrecord.byte_ranges import (
     JFIF_START,
     Encoding,
@@ -106,7 +106,7 @@ class Parser:
             nbytes = self.fields[field].spec.nbytes
             columns.append((field, self.fields[field].kind, nbytes, size))
             size += -(-count * nbytes // _ALIGNMENT) * _ALIGNMENT
-        memory, wanted = np.empty(size, np.uint8), np.array(columns, examples.NUMBERS)
+        memory, wanted = records.chunk_memory(size), np.array(columns, examples.NUMBERS)
         misfit = examples.copy_numbers(found.data, found.features, wanted, memory)
         if misfit >= 0:
             raise self._misfit(fields[misfit])

@@ -10,7 +10,7 @@ from trajectory_tools.formats.tfrecord.records import Payloads
 from trajectory_tools.formats.tfrecord.shards import VANISHED, Shard
 from trajectory_tools.schema.nests import Path
 from trajectory_tools.schema.trajectories import Transition
-from trajectory_tools.store.helper import in_order
+from trajectory_tools.store.helper import one_ahead
 
 
 def _stored_as(shard: Shard, path: Path) -> list[int]:
@@ -35,11 +35,8 @@ def parsed(
     """Some `fields` of the records, or all. One chunk is parsed while the next is read."""
     large = {field for path in encoded for field in _stored_as(shard, path)}
     wanted = range(len(shard.sidecar.layout.specs)) if fields is None else fields
-
-    def parse(payloads: Payloads) -> Parsed:
-        return parser.of(shard.sidecar).parse(shard.path, payloads, wanted, large, container)
-
-    return in_order(parse, _chunks(shard), ahead=1)
+    for payloads in one_ahead(_chunks(shard)):
+        yield parser.of(shard.sidecar).parse(shard.path, payloads, wanted, large, container)
 
 
 def _chunks(shard: Shard) -> Iterator[Payloads]:

@@ -4,6 +4,7 @@ TensorFlow's reader allocates whatever size a record claims, and its errors do n
 records were good. Its writer cannot append. Hence this module.
 """
 
+import collections
 import contextlib
 import functools
 import gzip
@@ -19,13 +20,14 @@ import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store.native import address, kernel, memcpy
+from trajectory_tools.store.native import address, byte_at, inline, kernel, long_kernel, recycled
 
 MAX_RECORD_BYTES = 1 << 30
 HEADER_BYTES, FRAME_BYTES = 12, 16
 CHUNK_BYTES = 2 << 20
 _MASK = np.uint32(0xA282EAD8)  # TFRecord rotates each CRC, and adds this.
 _CRC_ZERO = np.uint32(0x9BE09BAB)  # The four bytes whose CRC-32C is zero.
+_spare_chunks = collections.deque[Any](maxlen=8)
 
 
 class DamagedFile(ValueError):
@@ -92,20 +94,22 @@ class Payloads(NamedTuple):
 
 
 class Chunk:
-    """The whole records that some bytes start with. Payloads are checked on demand."""
+    """The whole records that some bytes start with."""
 
     def __init__(self, path: str, before: int, position: int, data: Array, most: int) -> None:
         self._path, self._before = path, before
-        # The four bytes that start at each byte.
-        self._words = np.ndarray(max(len(data) - 3, 0), "<u4", data, strides=(1,))
-        data = data.view()
-        data.flags.writeable = False
-        starts, lengths = _scan(data, most)
-        distinct = np.unique(lengths)
-        expected = _checksums(distinct.view("V8").tolist())[distinct.searchsorted(lengths)]
-        self.count = int(np.append(self._words[starts - 4] != expected, True).argmax())
-        self._payloads = Payloads(data, starts, starts + lengths, position).first(self.count)
-        self.used = int(self._payloads.ends[-1]) + 4 if self.count else 0
+        starts, ends, sums = _scan(data, most)
+        frozen = data.view()
+        frozen.flags.writeable = False
+        payloads = Payloads(frozen, starts, ends, position)
+        self._are_sound = np.ones(len(starts), bool)
+        if len(starts) and google_crc32c.value(frozen[: ends[-1] + 4]):
+            _restore(data, starts, ends, sums)
+            lengths = (ends - starts).view("V8").tolist()
+            payloads = payloads.first(_leading(_checksums(lengths) == sums[:, 0]))
+            self._are_sound = _checksums(payloads.arrays()) == sums[: payloads.size, 1]
+        self._payloads, self.count = payloads, payloads.size
+        self.used = int(payloads.ends[-1]) + 4 if self.count else 0
 
     def fault(self) -> str:
         """What is wrong with the record after these, if it is more than incomplete."""
@@ -119,32 +123,28 @@ class Chunk:
 
     def checked(self) -> tuple[list[Array], Array]:
         """The payloads, with no copy, and which of them are sound."""
-        payloads = self._payloads.arrays()
-        return payloads, _checksums(payloads) == self._words[self._payloads.ends]
-
-    def _are_all_sound(self) -> bool:
-        """Checks every record with one call, which for small ones is many times as fast.
-
-        Any bytes that are followed by their CRC, XORed with `_CRC_ZERO`, have a CRC of zero, and
-        so leave the calculation as it began. So each stored checksum is put in that form.
-        """
-        places = np.concatenate([self._payloads.starts - 4, self._payloads.ends])
-        stored = self._words[places]
-        rotated = stored - _MASK
-        self._words[places] = (rotated << 15 | rotated >> 17) ^ _CRC_ZERO
-        crc = google_crc32c.value(self._payloads.data[: self.used])
-        self._words[places] = stored
-        return bool(crc == 0)
+        return self._payloads.arrays(), self._are_sound
 
     def payloads(self) -> Iterator[Payloads]:
         """Yields those before the first unsound one, and then raises if there is one."""
-        if self._are_all_sound():
-            yield self._payloads
-            return
-        good = int(self.checked()[1].argmin())
+        good = _leading(self._are_sound)
         if good:
             yield self._payloads.first(good)
-        raise DamagedFile(self._path, self._before + good, "a record has a bad checksum")
+        if good < self.count:
+            raise DamagedFile(self._path, self._before + good, "a record has a bad checksum")
+
+
+def _leading(truths: Array) -> int:
+    """How many are true before the first that is not."""
+    return len(truths) if truths.all() else int(truths.argmin())
+
+
+def chunk_memory(size: int) -> Array:
+    """Uninitialised bytes. Fresh pages cost more than reading does, so chunks share old ones."""
+    usual = CHUNK_BYTES + CHUNK_BYTES // 2
+    if size < CHUNK_BYTES // 8:
+        return np.empty(size, np.uint8)
+    return recycled(usual, _spare_chunks)[:size] if size <= usual else recycled(size)
 
 
 def chunks(path: str, limit: int | None = None, size: int | None = None) -> Iterator[Chunk]:
@@ -194,7 +194,7 @@ def _extended(rest: Array, file: Any, size: int) -> tuple[Array, str]:
         more, cause = _read_up_to(file, size)
         return np.concatenate([rest, np.frombuffer(more, np.uint8)]), cause
     left = max(os.fstat(file.fileno()).st_size - file.tell(), 0)
-    data = np.empty(len(rest) + min(size, left), np.uint8)
+    data = chunk_memory(len(rest) + min(size, left))
     data[: len(rest)] = rest
     return data[: len(rest) + file.readinto(data[len(rest) :].data)], ""
 
@@ -213,16 +213,46 @@ def _read_up_to(file: Any, size: int) -> tuple[bytes, str]:
     return b"".join(parts), ""
 
 
-@kernel
-def _scan(data: Array, most: int) -> tuple[Array, Array]:
-    """Where each payload starts, and its length."""
+@long_kernel
+def _scan(data: Array, most: int) -> tuple[Array, Array, Array]:
+    """Where each payload starts and ends, and the stored checksums of its length and of itself.
+
+    Any bytes that are followed by their CRC, XORed with `_CRC_ZERO`, have a CRC of zero, which
+    leaves the calculation as it began. This puts each checksum in `data` in that form, so that one
+    CRC of zero vouches for all the records.
+    """
     size = min(len(data) // FRAME_BYTES, most)
-    starts, lengths = np.empty(size, np.int64), np.empty(size, np.int64)
-    count = at = 0
+    starts, ends = np.empty(size, np.int64), np.empty(size, np.int64)
+    sums, count, at = np.empty((size, 2), np.uint32), 0, 0
     while count < size and at + FRAME_BYTES <= len(data):
-        memcpy(address(lengths) + 8 * count, address(data) + at, 8)
-        if not 0 <= lengths[count] <= len(data) - at - FRAME_BYTES:
+        length = _number(address(data) + at, 8)
+        if not 0 <= length <= len(data) - at - FRAME_BYTES:
             break
-        starts[count] = at + HEADER_BYTES
-        count, at = count + 1, at + lengths[count] + FRAME_BYTES
-    return starts[:count].copy(), lengths[:count].copy()
+        starts[count], ends[count] = at + HEADER_BYTES, at + HEADER_BYTES + length
+        for part, place in enumerate((at + 8, at + HEADER_BYTES + length)):
+            sums[count, part] = _number(address(data) + place, 4)
+            rotated = np.uint32(sums[count, part] - _MASK)
+            _put_word(data, place, (rotated << 15 | rotated >> 17) ^ _CRC_ZERO)
+        count, at = count + 1, at + length + FRAME_BYTES
+    return starts[:count], ends[:count], sums[:count]
+
+
+@kernel
+def _restore(data: Array, starts: Array, ends: Array, sums: Array) -> None:
+    for record in range(len(starts)):
+        _put_word(data, starts[record] - 4, sums[record, 0])
+        _put_word(data, ends[record], sums[record, 1])
+
+
+@inline
+def _number(start: int, size: int) -> int:
+    value = 0
+    for i in range(size):
+        value |= byte_at(start + i) << 8 * i
+    return value
+
+
+@inline
+def _put_word(data: Array, at: int, value: Any) -> None:
+    for i in range(4):
+        data[np.uintp(at + i)] = value >> 8 * i & 255
