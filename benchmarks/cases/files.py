@@ -65,7 +65,7 @@ def windows_from_files(small: Workload, image: Workload) -> Iterator[Case]:
     for load, length in ((_stored(small), 8), (_stored(image), 4)):
         options = {"load": load, "length": length}
         yield Case(
-            f"Load {load.capacity:,} {KINDS[load.name]}, then a shuffled pass of windows of {length}",
+            f"Load {load.capacity:,} {KINDS[load.name]}, then shuffle all windows of {length}",
             "windows/s",
             2,
             _on_both_kinds_of_file("ours.files.windows", **options),

@@ -10,7 +10,7 @@ import dataclasses
 import gzip
 import secrets
 import shutil
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,11 @@ import numpy as np
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats.destination import Destination
 from trajectory_tools.formats.tfrecord import encoder, manifest, records, runs, sidecar
+from trajectory_tools.formats.tfrecord.encoder import Encoded
 from trajectory_tools.formats.tfrecord.manifest import Entry, Manifest
 from trajectory_tools.schema.rows import JOINT, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
+from trajectory_tools.store.helper import in_order
 
 SHARD_BYTES = 128 << 20
 _ENCODE_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
@@ -58,6 +60,22 @@ class State(NamedTuple):
     progress: Mapping[Hashable, int]  # The writer's own count of each agent's rows.
 
 
+class _Part(NamedTuple):
+    """Rows that are encoded together, while those before them are written."""
+
+    block: Block
+    positions: Array  # Of each row, in its stream.
+    streams: list[tuple[Stream, int, int]]  # Each with where its rows start and stop.
+
+
+def rows_at_once(row_bytes: int) -> int:
+    return max(_ENCODE_BYTES // (row_bytes + 128), 1)
+
+
+def _encoded(part: _Part) -> tuple[_Part, Encoded]:
+    return part, encoder.encode(part.block, part.positions)
+
+
 class Draft:
     def __init__(
         self,
@@ -83,25 +101,33 @@ class Draft:
         self.created: list[str] = []  # Shards and sidecars.
         self.obsolete: list[str] = []  # Files to remove once this is committed.
 
-    def write(self, agent: Hashable, block: Block) -> None:
-        """Appends a declared agent's rows, which are sorted by lane."""
-        row_bytes = block.layout.nbytes(block.leaves) // max(block.size, 1)
-        step = max(_ENCODE_BYTES // (row_bytes + 128), 1)
-        for at in range(0, block.size, step):
-            part = block.take(slice(at, at + step))
-            lanes, firsts, counts = np.unique(
-                part.row_info["lane"], return_index=True, return_counts=True
-            )
-            streams = [self._stream(agent, lane) for lane in lanes.tolist()]
-            offsets = np.array([stream.position for stream in streams]) - firsts
-            payloads = encoder.encode(part, np.arange(part.size) + offsets.repeat(counts))
-            starts = part.row_info["flags"] & STARTS != 0
-            for stream, first, stop in zip(streams, firsts.tolist(), (firsts + counts).tolist()):
-                self._extend(agent, stream, payloads[first:stop], starts[first:stop])
-        if agent is JOINT:
-            self.joint_rows += block.size
-        else:
-            self.rows += block.size
+    def write(self, agent: Hashable, blocks: Iterable[Block]) -> None:
+        """Appends a declared agent's rows. In each block they are sorted by lane."""
+        for part, encoded in in_order(_encoded, self._parts(agent, blocks), ahead=1):
+            starts = part.block.row_info["flags"] & STARTS != 0
+            for stream, first, stop in part.streams:
+                self._extend(agent, stream, encoded.take(first, stop), starts[first:stop])
+            if agent is JOINT:
+                self.joint_rows += part.block.size
+            else:
+                self.rows += part.block.size
+
+    def _parts(self, agent: Hashable, blocks: Iterable[Block]) -> Iterator[_Part]:
+        reached: dict[int, int] = {}  # By lane. Streams lag behind, until their parts are written.
+        for block in blocks:
+            step = rows_at_once(block.layout.nbytes(block.leaves) // max(block.size, 1))
+            for at in range(0, block.size, step):
+                rows = block.take(slice(at, at + step))
+                part = _Part(rows, np.empty(rows.size, np.int64), [])
+                lanes, firsts = np.unique(rows.row_info["lane"], return_index=True)
+                edges = [*firsts.tolist(), rows.size]
+                for lane, first, stop in zip(lanes.tolist(), edges, edges[1:]):
+                    stream = self._stream(agent, lane)
+                    position = reached.get(lane, stream.position)
+                    reached[lane] = position + stop - first
+                    part.positions[first:stop] = np.arange(position, reached[lane])
+                    part.streams.append((stream, first, stop))
+                yield part
 
     def write_empty(self, agent: Hashable) -> None:
         """Keeps the name and the spec of an agent that has no rows."""
@@ -113,16 +139,14 @@ class Draft:
             self._numbered += 1
         return self._streams[agent, lane]
 
-    def _extend(
-        self, agent: Hashable, stream: Stream, payloads: list[bytes], starts: Array
-    ) -> None:
+    def _extend(self, agent: Hashable, stream: Stream, encoded: Encoded, starts: Array) -> None:
         """A shard ends at its size limit, or at an episode's end in its last quarter."""
         limit = self._options.shard_bytes
         if self._options.keep_bytes is not None:
             limit = min(limit, self._options.keep_bytes // (4 * len(self._streams)))
-        sizes = np.fromiter(map(len, payloads), np.int64, len(payloads)) + records.FRAME_BYTES
+        sizes = np.diff(encoded.edges)
         at = 0
-        while at < len(payloads):
+        while at < len(sizes):
             entry = self._shards.get(stream.shard or "")
             if entry is None or (self._is_remote and entry.path != self._open_shard):
                 entry = self._new_shard(agent, stream, starts[at])
@@ -134,15 +158,17 @@ class Draft:
             full[0] &= entry.rows > 0
             count = int(full.argmax()) if full.any() else len(window)
             if count:
-                self._append(entry, payloads[at : at + count])
+                self._append(entry, encoded.take(at, at + count))
             at, stream.position = at + count, stream.position + count
-            if at < len(payloads):
+            if at < len(sizes):
                 stream.shard = None
 
-    def _append(self, entry: Entry, payloads: list[bytes]) -> None:
-        data = records.frame(payloads)
+    def _append(self, entry: Entry, encoded: Encoded) -> None:
+        data: bytes | memoryview = encoded.contents
         if self._options.is_gzip:
             data = gzip.compress(data, compresslevel=1, mtime=0)
+        elif self._is_remote:
+            data = bytes(data)
         if entry.path != self._open_shard:
             self._open(entry.path, "ab")
             if self._file.tell() != entry.bytes:
@@ -150,7 +176,7 @@ class Draft:
         self._file.write(data)
         del self._shards[entry.path]
         self._shards[entry.path] = dataclasses.replace(
-            entry, rows=entry.rows + len(payloads), bytes=entry.bytes + len(data)
+            entry, rows=entry.rows + len(encoded.edges) - 1, bytes=entry.bytes + len(data)
         )
 
     def _open(self, shard: str, mode: str) -> None:

@@ -1,8 +1,15 @@
 """Writes a whole source as shards, in one commit."""
 
 from trajectory_tools.formats.format import NOTHING_TO_EXPORT, WriteRequest
+from trajectory_tools.formats.series import Chain
 from trajectory_tools.formats.tfrecord.draft import Draft
 from trajectory_tools.formats.tfrecord.shard_set import ShardSet
+
+
+def _in_lane(chain: Chain, lane: int) -> Chain:
+    for block in chain:
+        block.row_info["lane"] = lane
+        yield block
 
 
 def write(request: WriteRequest) -> None:
@@ -21,9 +28,7 @@ def write(request: WriteRequest) -> None:
             if not series.rows:
                 draft.write_empty(agent)
             for lane, chain in enumerate(series.chains(whole_streams=True)):
-                for block in chain:
-                    block.row_info["lane"] = lane
-                    draft.write(agent, block)
+                draft.write(agent, _in_lane(chain, lane))
 
     try:
         shards.open()

@@ -6,6 +6,7 @@ before it.
 """
 
 import dataclasses
+import functools
 import json
 import re
 import secrets
@@ -31,6 +32,12 @@ class Entry:
     rows: int = 0
     bytes: int = 0
     spec: int | None = None  # The checksum of its fields. Version 1 had no checksums.
+
+    @functools.cached_property
+    def text(self) -> str:
+        """Its JSON, as `checksum` would write it. Most entries outlast many flushes."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return json.dumps(fields | {"agent": names.to_json(self.agent)}, sort_keys=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +150,14 @@ def page_contents(manifest: Manifest, number: int) -> bytes:
 
 
 def _signed(fields: dict[str, Any], entries: Sequence[Entry]) -> bytes:
-    shards = [vars(entry) | {"agent": names.to_json(entry.agent)} for entry in entries]
-    fields = {"format": FORMAT, "version": VERSION} | fields | {"shards": shards}
-    return json.dumps(fields | {"checksum": checksum(fields)}).encode()
+    fields = {"format": FORMAT, "version": VERSION} | fields | {"shards": []}
+    shards = f"[{', '.join([entry.text for entry in entries])}]"
+
+    def text(sort_keys: bool) -> bytes:
+        members = {key: json.dumps(value, sort_keys=sort_keys) for key, value in fields.items()}
+        members["shards"] = shards
+        keys = sorted(members) if sort_keys else members
+        return ("{" + ", ".join(f'"{key}": {members[key]}' for key in keys) + "}").encode()
+
+    fields["checksum"] = google_crc32c.value(text(sort_keys=True))
+    return text(sort_keys=False)

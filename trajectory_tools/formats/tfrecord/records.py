@@ -42,7 +42,7 @@ def damage_message(path: str, good: str, cause: str) -> str:
     return f"{path}: {cause}, after {good} good rows. Pass salvage=True to read those rows."
 
 
-def _checksums(payloads: list[bytes] | list[Array]) -> Array:
+def _checksums(payloads: list[bytes] | list[Array] | Array) -> Array:
     crc = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
     return (crc >> 15 | crc << 17) + _MASK
 
@@ -59,6 +59,13 @@ def frame(payloads: list[bytes]) -> bytes:
     parts[1::3] = payloads
     parts[2::3] = _checksums(payloads).view("V4").tolist()
     return b"".join(parts)
+
+
+def frame_in_place(table: Array) -> None:
+    """Each line of bytes holds a payload, with room for the frame around it."""
+    payloads = table[:, HEADER_BYTES:-4]
+    table[:, :HEADER_BYTES] = np.frombuffer(_header(payloads.shape[1]), np.uint8)
+    table[:, -4:] = _checksums(payloads)[:, None].view(np.uint8)
 
 
 def is_gzip(path: str) -> bool:
