@@ -6,12 +6,12 @@ import pickle
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
+import tensorflow as tf
 
-from benchmarks import data, venvs
+from benchmarks import data, reading, venvs
 from benchmarks.data import Workload
 from benchmarks.work import Delivery, Work, whole_jobs
 
@@ -77,22 +77,29 @@ def block_rows(load: Workload) -> int:
     return min(4096, 8 * READ_BYTES // data.row_bytes(load))
 
 
-def _use_up(batches: Iterable) -> None:
-    for _ in batches:
-        pass
+@tf.function
+def _use_up(batches: tf.data.Iterator) -> tf.Tensor:
+    """In a graph, as a training loop would. Python's `next` costs more than a small batch does."""
+    total = 0
+    for batch in batches:
+        total += reading.touch(batch)
+    return total
 
 
-def streaming(load: Workload, blocks: Iterable) -> Work:
+def streaming(load: Workload, blocks: tf.data.Dataset) -> Work:
     """Rows a second, over whole passes through blocks of rows."""
     delivery = data.check_pass(load, blocks)
-    return Work(whole_jobs(lambda: _use_up(blocks), delivery.amount), delivery)
+    _use_up(iter(blocks))  # Traces the loop.
+    return Work(whole_jobs(lambda: _use_up(iter(blocks)), delivery.amount), delivery)
 
 
-def shuffled_pass(load: Workload, start: Callable[[], Iterable]) -> Work:
+def shuffled_pass(load: Workload, start: Callable[[], tf.data.Dataset]) -> Work:
     """Windows a second, from before `start` opens the files to the last batch of windows."""
     ends, sound = [], 1.0
-    for batch in start():
-        fields = (np.asarray(leaf) for leaf in (batch.observation, batch.action, batch.reward))
-        sound = min(sound, data.check_windows(load, *fields).sound)
-        ends += [hash(frame.tobytes()) for frame in np.asarray(batch.observation)[:, -1]]
-    return Work(whole_jobs(lambda: _use_up(start()), len(ends)), Delivery(len(set(ends)), sound))
+    for batch in start().as_numpy_iterator():
+        windows = batch if hasattr(batch, "observation") else batch[0]  # Ours come with their info.
+        sound = min(sound, reading.check(load, windows).sound)
+        ends += [hash(frame.tobytes()) for frame in windows.observation[:, -1]]
+    measure = whole_jobs(lambda: _use_up(iter(start())), len(ends))
+    measure(0)  # Traces the loop.
+    return Work(measure, Delivery(len(set(ends)), sound))

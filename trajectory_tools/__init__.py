@@ -9,8 +9,9 @@ from trajectory_tools import _lazy, _legacy_keras
 
 if TYPE_CHECKING:
     from trajectory_tools import plots, testing
-    from trajectory_tools.analysis.checks import Problem, check
+    from trajectory_tools.analysis.checks import check
     from trajectory_tools.analysis.episode_table import episode_table
+    from trajectory_tools.analysis.problems import Problem
     from trajectory_tools.buffers.agent_buffers import AgentBuffers
     from trajectory_tools.buffers.replay_buffer import ReplayBuffer
     from trajectory_tools.formats.tfrecord.writer import TFRecordWriter
@@ -39,7 +40,8 @@ else:
         {
             "buffers.agent_buffers": ["AgentBuffers"],
             "buffers.replay_buffer": ["ReplayBuffer"],
-            "analysis.checks": ["Problem", "check"],
+            "analysis.checks": ["check"],
+            "analysis.problems": ["Problem"],
             "collectors": ["collectors"],
             "datasets": ["datasets"],
             "schema.rows": ["StepType"],

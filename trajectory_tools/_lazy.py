@@ -3,7 +3,20 @@
 import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+
+class _TensorFlow:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("tensorflow"), name)
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _TensorFlow()  # For code that reads local files, and seldom needs it.
+
+__all__ = ["exports", "tf"]
 
 
 def exports(package: str, names_by_module: dict[str, list[str]]) -> Callable[[str], Any]:

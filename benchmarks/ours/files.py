@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -72,13 +72,10 @@ def blocks(load: Workload) -> Work:
 def windows(load: Workload, length: int, own: bool) -> Work:
     source = _source(load, own)
 
-    def start() -> Iterator[tt.Trajectory]:
-        batches = _without_cache(
-            lambda: datasets.single_pass(source, tt.Windows(length), load.batch_size, shuffle=True)
-        )
-        return (items for items, _ in batches)
+    def start():
+        return datasets.single_pass(source, tt.Windows(length), load.batch_size, shuffle=True)
 
-    return files.shuffled_pass(load, start)
+    return files.shuffled_pass(load, lambda: _without_cache(start))
 
 
 def shards(load: Workload, count: int) -> Work:

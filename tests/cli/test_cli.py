@@ -274,3 +274,12 @@ def test_convert_there_and_back(format):
     before, *after = (inspected(path)["agents"][0] for path in ("run", "there", "back"))
     for key in ("steps", "episodes", "terminated", "return"):
         assert [own[key] for own in after] == [pytest.approx(before[key])] * 2
+
+
+@pytest.mark.parametrize("command", ["inspect", "check"])
+def test_our_files_are_read_without_tensorflow(command):
+    run("collect CartPole-v1 --steps 50 --out run")
+    words = [sys.executable, "-X", "importtime", *COMMAND[1:], command, "run", "--debug"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert done.stdout == run(f"{command} run")
+    assert "numba" in done.stderr and " tensorflow." not in done.stderr

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import matplotlib.figure
 import numpy as np
 
-from trajectory_tools.analysis import episode_table
+from trajectory_tools.analysis import episode_numbers
 from trajectory_tools.disk import commit, paths
 from trajectory_tools.schema import display
 from trajectory_tools.schema.rows import Block, concatenate
@@ -54,7 +54,7 @@ class NumberedEpisodes:
             raise ValueError("only Trajectory rows have episodes to plot")
         tables = {agent: series.episodes() for agent, series in self.series.items()}
         self.lines = {agent: table.lines for agent, table in tables.items()}
-        self.numbers = episode_table.numbers(tables)
+        self.numbers = episode_numbers.numbers(tables)
 
     def number(self, episode: int) -> int:
         """Checks it, and counts a negative one from the end."""

@@ -162,7 +162,6 @@ def _opened(
                 f"--image-size must be a height and a width such as 96x128, found {image_size!r}"
             )
         options["image_size"] = int(sides[1]), int(sides[2])
-    console.load_tensorflow()
     from trajectory_tools.cli import reading
 
     return reading.opened(paths, doing, **options)
@@ -204,7 +203,9 @@ def check(
     """
     with console.command(debug):
         with _opened(source, "Checking", salvage, split, last_rows, fields, image_size) as files:
-            problems = tt.check(files)
+            from trajectory_tools.analysis.problems import problems_of
+
+            problems = problems_of({agent: files.series[agent] for agent in files.agents})
         console.say("\n".join(map(str, problems)) or "No problems found.")
     raise typer.Exit(console.PROBLEMS if problems else 0)
 

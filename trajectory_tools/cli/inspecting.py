@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajectory_tools.analysis import episode_table
+from trajectory_tools.analysis import episode_numbers
 from trajectory_tools.cli import console
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import names
@@ -21,7 +21,7 @@ _MOST_NAMES = 3
 def report(files: Files) -> Any:
     """Plain JSON values. A number that is not finite becomes None."""
     tables = {agent: files.series[agent].episodes() for agent in files.agents}
-    numbers = np.concatenate(list(episode_table.numbers(tables).values()))
+    numbers = np.concatenate(list(episode_numbers.numbers(tables).values()))
     is_whole = np.concatenate([episodes.is_whole(table.lines) for table in tables.values()])
     found = {
         "episodes": len(np.setdiff1d(numbers, numbers[~is_whole])),

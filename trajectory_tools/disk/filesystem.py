@@ -7,11 +7,11 @@ import os
 import re
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import tensorflow as tf
-
+from trajectory_tools._lazy import tf
 from trajectory_tools.disk import paths
 
 MOST_COMPRESSION = 1100
@@ -22,11 +22,13 @@ MOST_COMPRESSION = 1100
 def os_errors() -> Iterator[None]:
     try:
         yield
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(error.message) from None
-    except tf.errors.PermissionDeniedError as error:
-        raise PermissionError(error.message) from None
-    except tf.errors.OpError as error:
+    except Exception as error:
+        if "tensorflow" not in sys.modules or not isinstance(error, tf.errors.OpError):
+            raise
+        if isinstance(error, tf.errors.NotFoundError):
+            raise FileNotFoundError(error.message) from None
+        if isinstance(error, tf.errors.PermissionDeniedError):
+            raise PermissionError(error.message) from None
         raise OSError(error.message) from None
 
 

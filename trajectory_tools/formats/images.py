@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import simplejpeg
-import tensorflow as tf
 from PIL import Image
 
+from trajectory_tools._lazy import tf
 from trajectory_tools.schema.specs import Array, Spec
 
 _JPEG_START = b"\xff\xd8\xff"

@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from trajectory_tools.bridge import callbacks
-from trajectory_tools.bridge.tensors import dtype_of
+from trajectory_tools._lazy import tf
 from trajectory_tools.schema.rows import BREAK, FIRST, LAST, MID, Block
 from trajectory_tools.schema.specs import Array, Layout, text_bytes
 from trajectory_tools.store import encoded, step_fields
@@ -94,8 +92,11 @@ class Series(abc.ABC):
         blocks = itertools.chain(*self.encoded_chains(whole_streams=True)) if fields else ()
         return sum(text_bytes(block.leaves[field]) for block in blocks for field in fields)
 
-    def dataset(self, check: Callable[[], None]) -> tf.data.Dataset:
+    def dataset(self, check: Callable[[], None]) -> "tf.data.Dataset":
         """All rows in order, as blocks `[rows, ...]`. `check` runs before they are read."""
+        from trajectory_tools.bridge import callbacks
+        from trajectory_tools.bridge.tensors import dtype_of
+
         specs = self.layout.specs
 
         def open_at(bookmark: callbacks.Bookmark) -> _Rows:
@@ -122,7 +123,7 @@ class _Rows:
                 self._blocks = itertools.chain([block.take(slice(position, None))], self._blocks)
             position = max(position - block.size, 0)
 
-    def advance(self) -> tuple[list[Array], callbacks.Bookmark]:
+    def advance(self) -> tuple[list[Array], list[int]]:
         block = next(self._blocks, None)
         if block is None:
             nothing = [spec.zeros((0,)) for spec in self._layout.specs]

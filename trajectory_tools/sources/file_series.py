@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from trajectory_tools._lazy import tf
 from trajectory_tools.formats import cache, selection
 from trajectory_tools.formats.series import Series, Wrapped
 from trajectory_tools.schema import metadata
@@ -23,7 +23,7 @@ class FileSeries(Wrapped):
     def narrowed(self, fields: Sequence[str] | None) -> "FileSeries":
         return FileSeries(selection.selected(self.whole, fields), self._name, self._files)
 
-    def dataset(self, check: Callable[[], None]) -> tf.data.Dataset:
+    def dataset(self, check: Callable[[], None]) -> "tf.data.Dataset":
         return self.whole.dataset(check)
 
     def episodes(self) -> EpisodeTable:

@@ -2,7 +2,6 @@
 
 import collections
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -87,7 +86,7 @@ def windows(load: Workload, length: int) -> Work:
     numbered, size = _numbered_blocks(load), load.batch_size
     at_once = size * max(GATHER_BYTES // (size * length * data.row_bytes(load)), 1)
 
-    def start() -> Iterable[Rows]:
+    def start() -> tf.data.Dataset:
         in_order = [rows for _, rows in sorted(numbered, key=lambda block: int(block[0]))]
         rows = Rows(*(tf.concat(parts, 0) for parts in zip(*in_order, strict=True)))
         step_type = rows.step_type.numpy()

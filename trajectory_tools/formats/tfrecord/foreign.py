@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
+import optree
 
 from trajectory_tools.formats.last_rows import Evidence, LastRows, has_value
 from trajectory_tools.formats.series import Chain, with_next_rows
@@ -53,7 +53,7 @@ def as_trajectory(record: Any, count: Any, ops: Any) -> Any:
 
     def field(name: str, default: float, dtype: str) -> Any:
         value = fields.get(name, ())
-        if hasattr(value, "dtype") or tf.nest.flatten(value):
+        if hasattr(value, "dtype") or optree.tree_leaves(value):
             return value
         return ops.zeros([count], dtype) + np.dtype(dtype).type(default)
 
@@ -201,7 +201,7 @@ class Translator:
     def _after_waiting(self, records: Any) -> Any:
         if self._waiting is None:
             return records
-        return tf.nest.map_structure(lambda *parts: np.concatenate(parts), self._waiting, records)
+        return optree.tree_map(lambda *parts: np.concatenate(parts), self._waiting, records)
 
     def _move_stops(self, rows: Any, convention: Convention, is_end: bool) -> Any:
         """Puts each termination on the action that led to it."""
@@ -209,7 +209,7 @@ class Translator:
             is_last = rows.step_type == LAST
             stops = is_last & ~has_value(rows.discount, len(is_last))
             rows = rows._replace(discount=map_leaves(np.copy, rows.discount))
-            for discount in tf.nest.flatten(rows.discount):
+            for discount in optree.tree_leaves(rows.discount):
                 discount[:-1][stops[1:] & ~is_last[:-1]] = 0
                 discount[stops] = 1
         self._waiting = None if is_end else map_leaves(lambda leaf: leaf[-1:], rows)
@@ -220,7 +220,7 @@ class Translator:
         step, _, after = records
         count = len(step.step_type)
         is_continued = np.append(step.step_type[1:] != FIRST, False)
-        for reached, seen in zip(*map(tf.nest.flatten, (after.observation, step.observation))):
+        for reached, seen in zip(*map(optree.tree_leaves, (after.observation, step.observation))):
             if reached.dtype == ENCODED:
                 reached, seen = reached["bytes"], seen["bytes"]
             is_same = (reached[:-1] == seen[1:]) | (reached[:-1] != reached[:-1])
@@ -236,11 +236,11 @@ class Translator:
         rows = map_leaves(lambda leaf: leaf[origins], as_trajectory(records, count, np))
         rows.next_step_type[np.roll(is_added, -1)] = LAST
         rows.step_type[is_added], rows.next_step_type[is_added] = LAST, FIRST
-        for leaf, finals in zip(*map(tf.nest.flatten, (rows.observation, after.observation))):
+        for leaf, finals in zip(*map(optree.tree_leaves, (rows.observation, after.observation))):
             leaf[is_added] = finals[origins[is_added]]
-        for leaf in tf.nest.flatten((rows.action, rows.policy_info, rows.reward)):
+        for leaf in optree.tree_leaves((rows.action, rows.policy_info, rows.reward)):
             leaf[is_added] = 0
-        for leaf in tf.nest.flatten(rows.discount):
+        for leaf in optree.tree_leaves(rows.discount):
             leaf[is_added] = 1
         return rows, is_added
 

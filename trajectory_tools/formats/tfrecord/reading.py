@@ -6,13 +6,13 @@ import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import tensorflow as tf
 
+from trajectory_tools._lazy import tf
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import last_rows
 from trajectory_tools.formats.last_rows import LastRows
 from trajectory_tools.formats.series import OUTLINE, Chain, Series
-from trajectory_tools.formats.tfrecord import foreign, parsing, pure_dataset, records
+from trajectory_tools.formats.tfrecord import foreign, parsing, records
 from trajectory_tools.formats.tfrecord.encoder import COLUMNS
 from trajectory_tools.formats.tfrecord.foreign import Convention, Survey
 from trajectory_tools.formats.tfrecord.parser import Parsed
@@ -88,7 +88,9 @@ class ShardSeries(Series):
         strings = sum(spec.size for spec in specs if spec.is_text)
         return on_disk + self.rows * (strings * STRING_OVERHEAD - numbers)
 
-    def dataset(self, check: Callable[[], None]) -> tf.data.Dataset:
+    def dataset(self, check: Callable[[], None]) -> "tf.data.Dataset":
+        from trajectory_tools.formats.tfrecord import pure_dataset  # It imports TensorFlow.
+
         check()
         return pure_dataset.of(self.shards, self.layout)
 

@@ -11,16 +11,13 @@ import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from trajectory_tools.bridge.internals import StructuredValue, encode_specs
-from trajectory_tools.bridge.tensors import tensor_specs
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import unknown
-from trajectory_tools.formats.tfrecord import manifest, records
+from trajectory_tools.formats.tfrecord import manifest, records, spec_protos
 from trajectory_tools.schema.nests import map_leaves
-from trajectory_tools.schema.specs import Layout, Spec, as_spec
+from trajectory_tools.schema.specs import Layout, Spec
 from trajectory_tools.schema.trajectories import named_tuple
 
 SUFFIX = ".spec"
@@ -48,6 +45,9 @@ def portable(spec: Spec) -> Spec | None:
 
 
 def encode(spec: Any) -> bytes:
+    from trajectory_tools.bridge.internals import encode_specs  # Reading needs no TensorFlow.
+    from trajectory_tools.bridge.tensors import tensor_specs
+
     layout = Layout(spec)
     if len(layout.specs) > MAX_FIELDS or max(map(len, layout.paths), default=0) > MAX_NESTING:
         raise ValueError(f"a spec is limited to {MAX_FIELDS:,} fields, nested {MAX_NESTING} deep")
@@ -119,7 +119,7 @@ def read(shard: str) -> Sidecar:
 def decode(payload: bytes) -> Layout:
     leaves: list[Spec] = []
     try:
-        layout = Layout(_nest(StructuredValue.FromString(payload), 0, leaves))
+        layout = Layout(_nest(spec_protos.parse(payload), 0, leaves))
     except (DecodeError, TypeError, KeyError, SyntaxError) as error:
         raise ValueError(str(error)) from None
     if not leaves:
@@ -138,7 +138,8 @@ def _nest(value: Any, depth: int, leaves: list[Spec]) -> Any:
         leaves.append(_leaf(node, kind != "tensor_spec_value"))
         return leaves[-1]
     if kind == "dict_value":
-        return {key: _nest(node.fields[key], depth + 1, leaves) for key in sorted(node.fields)}
+        entries = {pair.key: pair.value for pair in node.fields}
+        return {key: _nest(entries[key], depth + 1, leaves) for key in sorted(entries)}
     if kind in ("list_value", "tuple_value"):
         return tuple(_nest(child, depth + 1, leaves) for child in node.values)
     if kind == "named_tuple_value":
@@ -146,18 +147,14 @@ def _nest(value: Any, depth: int, leaves: list[Spec]) -> Any:
         return named_tuple(node.name, tuple(pair.key for pair in node.values))(*children)
     if kind == "none_value":
         return ()
-    raise ValueError(f"it holds a {kind} where a tensor spec should be")
+    raise ValueError("it holds something else where a tensor spec should be")
 
 
 def _leaf(node: Any, bounded: bool) -> Spec:
     shape = tuple(dim.size for dim in node.shape.dim)
     if node.shape.unknown_rank or len(shape) > 16 or min(shape, default=0) < 0:
         raise ValueError(f"a field has the shape {shape}; at most 16 known sizes are allowed")
-    dtype = tf.as_dtype(node.dtype)
-    if not (dtype.is_numeric or dtype in (tf.bool, tf.string)) or dtype.is_quantized:
-        raise ValueError(f"a field has the dtype {dtype.name}")
-    spec = as_spec(tf.TensorSpec([], dtype))
-    spec = Spec(shape, spec.dtype)
+    spec = Spec(shape, spec_protos.dtype_of(node.dtype))
     if Spec(tuple(max(n, 1) for n in shape), spec.dtype).nbytes > records.MAX_RECORD_BYTES:
         raise ValueError(f"a field of {spec} is over the limit of 1 GiB a row")
     limits = [_bound(node.minimum, spec), _bound(node.maximum, spec)] if bounded else [None, None]
@@ -169,4 +166,4 @@ def _bound(proto: Any, spec: Spec) -> Any:
     np.broadcast_to(np.broadcast_to(0, shape), spec.shape)  # Raises unless it fits the field.
     if np.prod(shape) > max(proto.ByteSize(), 1):
         raise ValueError(f"a bound claims the shape {shape} without holding its values")
-    return tf.make_ndarray(proto)
+    return spec_protos.array_of(proto, shape)
