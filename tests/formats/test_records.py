@@ -33,7 +33,7 @@ def both(listed, described):
         ours = None
     try:
         return ours, [leaf.numpy() for leaf in decoder.decode(tf.constant(listed), described)]
-    except tf.errors.InvalidArgumentError:
+    except (tf.errors.InvalidArgumentError, UnicodeDecodeError):  # It may quote the record.
         return ours, None
 
 
@@ -53,7 +53,7 @@ def test_every_dtype_comes_back_from_either_parser(seed, tmp_path):
     for dtype in map(np.dtype, DTYPES):
         shape = (count, *random.integers(0, 6, random.integers(3)))
         raw = random.integers(
-            2 if dtype == bool else 256, size=(*shape, dtype.itemsize), dtype="u1"
+            2 if dtype.kind == "b" else 256, size=(*shape, dtype.itemsize), dtype="u1"
         )
         rows[dtype.name] = raw.view(dtype)[..., 0]
     rows["strided"] = random.random((4, count), np.float32).T

@@ -67,7 +67,10 @@ def _numbered_blocks(load: Workload) -> tf.data.Dataset:
 
     shards = tf.data.Dataset.from_tensor_slices(files.written_by_tf_agents(load)).enumerate()
     cores = os.cpu_count()
-    return shards.interleave(read_shard, cores, num_parallel_calls=cores, deterministic=False)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It times every record, which takes a quarter of the time.
+    numbered = shards.interleave(read_shard, cores, num_parallel_calls=cores, deterministic=False)
+    return numbered.with_options(options)
 
 
 def blocks(load: Workload) -> Work:

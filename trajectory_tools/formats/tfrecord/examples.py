@@ -98,8 +98,11 @@ def _varint(data: int, at: int, stop: int) -> tuple[int, int]:
 @inline
 def _field(data: int, at: int, stop: int) -> tuple[int, int, int]:
     """A protobuf field's number, and where its contents start and stop. Examples nest only such."""
-    tag, at = _varint(data, at, stop)
-    length, at = _varint(data, at, stop)
+    if at + 2 <= stop and (byte_at(data + at) | byte_at(data + at + 1)) < 128:
+        tag, length, at = byte_at(data + at), byte_at(data + at + 1), at + 2
+    else:
+        tag, at = _varint(data, at, stop)
+        length, at = _varint(data, at, stop)
     if tag & 7 != 2 or not 0 <= length <= stop - at:
         raise ValueError(_MALFORMED)
     return tag >> 3, at, at + length
