@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import tensorflow as tf
@@ -77,9 +77,13 @@ def block_rows(load: Workload) -> int:
     return min(4096, 8 * READ_BYTES // data.row_bytes(load))
 
 
+def _use_up(batches: Iterable) -> None:
+    for _ in batches:
+        pass
+
+
 @tf.function
-def _use_up(batches: tf.data.Iterator) -> tf.Tensor:
-    """In a graph, as a training loop would. Python's `next` costs more than a small batch does."""
+def _use_up_in_graph(batches: tf.data.Iterator) -> tf.Tensor:
     total = 0
     for batch in batches:
         total += reading.touch(batch)
@@ -89,17 +93,19 @@ def _use_up(batches: tf.data.Iterator) -> tf.Tensor:
 def streaming(load: Workload, blocks: tf.data.Dataset) -> Work:
     """Rows a second, over whole passes through blocks of rows."""
     delivery = data.check_pass(load, blocks)
-    _use_up(iter(blocks))  # Traces the loop.
-    return Work(whole_jobs(lambda: _use_up(iter(blocks)), delivery.amount), delivery)
+    return Work(whole_jobs(lambda: _use_up(blocks), delivery.amount), delivery)
 
 
-def shuffled_pass(load: Workload, start: Callable[[], tf.data.Dataset]) -> Work:
+def shuffled_pass(load: Workload, start: Callable[[], Iterable], in_graph: bool) -> Work:
     """Windows a second, from before `start` opens the files to the last batch of windows."""
     ends, sound = [], 1.0
-    for batch in start().as_numpy_iterator():
+    for batch in start():
         windows = batch if hasattr(batch, "observation") else batch[0]  # Ours come with their info.
+        windows = tf.nest.map_structure(np.asarray, windows)
         sound = min(sound, reading.check(load, windows).sound)
         ends += [hash(frame.tobytes()) for frame in windows.observation[:, -1]]
-    measure = whole_jobs(lambda: _use_up(iter(start())), len(ends))
-    measure(0)  # Traces the loop.
+    use_up = _use_up_in_graph if in_graph else _use_up
+    measure = whole_jobs(lambda: use_up(iter(start())), len(ends))
+    if in_graph:
+        measure(0)  # Traces the loop.
     return Work(measure, Delivery(len(set(ends)), sound))

@@ -62,12 +62,17 @@ def read_files(small: Workload, image: Workload) -> Iterator[Case]:
 
 
 def windows_from_files(small: Workload, image: Workload) -> Iterator[Case]:
-    for load, length in ((_stored(small), 8), (_stored(image), 4)):
+    for full, length, in_graph in ((small, 8, False), (small, 8, True), (image, 4, False)):
+        load = _stored(full)
         options = {"load": load, "length": length}
+        peers = [entry("peers.by_hand.files.windows", "tf.gather", in_graph=in_graph, **options)]
+        if not in_graph:
+            peers.append(entry("peers.by_hand.files.windows_in_numpy", "NumPy take", **options))
         yield Case(
-            f"Load {load.capacity:,} {KINDS[load.name]}, then shuffle all windows of {length}",
+            f"Load {load.capacity:,} {KINDS[load.name]} and read all windows of {length}, shuffled"
+            + (", in `tf.function`" if in_graph else ""),
             "windows/s",
             2,
-            _on_both_kinds_of_file("ours.files.windows", **options),
-            [entry("peers.by_hand.files.windows", "parse_example, then tf.gather", **options)],
+            [entry("ours.files.windows", in_graph=in_graph, **options)],
+            peers,
         )

@@ -69,13 +69,13 @@ def blocks(load: Workload) -> Work:
     return files.streaming(load, datasets.rows(_source(load, False), files.block_rows(load)))
 
 
-def windows(load: Workload, length: int, own: bool) -> Work:
-    source = _source(load, own)
+def windows(load: Workload, length: int, in_graph: bool) -> Work:
+    source = _source(load, own=True)
 
     def start():
         return datasets.single_pass(source, tt.Windows(length), load.batch_size, shuffle=True)
 
-    return files.shuffled_pass(load, lambda: _without_cache(start))
+    return files.shuffled_pass(load, lambda: _without_cache(start), in_graph)
 
 
 def shards(load: Workload, count: int) -> Work:

@@ -2,6 +2,7 @@
 
 import collections
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -84,19 +85,24 @@ def read(load: Workload) -> Work:
     return Work(whole_jobs(lambda: list(numbered), delivery.amount), delivery)
 
 
-def windows(load: Workload, length: int) -> Work:
+def _loaded(numbered: tf.data.Dataset) -> tuple[Rows, np.ndarray, np.ndarray]:
+    """All rows, the actions in a random order, and the first row of each one's episode."""
+    in_order = [rows for _, rows in sorted(numbered, key=lambda block: int(block[0]))]
+    rows = Rows(*(tf.concat(parts, 0) for parts in zip(*in_order, strict=True)))
+    step_type = np.asarray(rows.step_type)
+    ids = np.arange(len(step_type), dtype=np.int32)
+    firsts = np.maximum.accumulate(np.where(step_type == data.FIRST, ids, 0))
+    ends = np.random.default_rng().permutation(ids[step_type != data.LAST])
+    return rows, ends, firsts[ends]
+
+
+def windows(load: Workload, length: int, in_graph: bool) -> Work:
     """The window that ends on each action, filled at the front with its episode's first row."""
     numbered, size = _numbered_blocks(load), load.batch_size
     at_once = size * max(GATHER_BYTES // (size * length * data.row_bytes(load)), 1)
 
     def start() -> tf.data.Dataset:
-        in_order = [rows for _, rows in sorted(numbered, key=lambda block: int(block[0]))]
-        rows = Rows(*(tf.concat(parts, 0) for parts in zip(*in_order, strict=True)))
-        step_type = rows.step_type.numpy()
-        ids = np.arange(len(step_type), dtype=np.int32)
-        firsts = np.maximum.accumulate(np.where(step_type == data.FIRST, ids, 0))
-        ends = np.random.default_rng().permutation(ids[step_type != data.LAST])
-        firsts, ends = tf.constant(firsts[ends]), tf.constant(ends)
+        rows, ends, firsts = tf.nest.map_structure(tf.convert_to_tensor, _loaded(numbered))
 
         def gather(at: tf.Tensor) -> Rows:
             grid = ends[at : at + at_once, None] + tf.range(1 - length, 1)
@@ -107,4 +113,17 @@ def windows(load: Workload, length: int) -> Work:
         gathered = places.map(gather, num_parallel_calls=os.cpu_count())
         return gathered if at_once == size else gathered.rebatch(size)
 
-    return files.shuffled_pass(load, start)
+    return files.shuffled_pass(load, start, in_graph)
+
+
+def windows_in_numpy(load: Workload, length: int) -> Work:
+    """The same, as arrays for a loop in Python."""
+    numbered, size = _numbered_blocks(load), load.batch_size
+
+    def start() -> Iterator[Rows]:
+        rows, ends, firsts = tf.nest.map_structure(np.asarray, _loaded(numbered))
+        grids = np.maximum(ends[:, None] + np.arange(1 - length, 1), firsts[:, None])
+        for at in range(0, len(grids), size):
+            yield Rows(*(leaf.take(grids[at : at + size], axis=0) for leaf in rows))
+
+    return files.shuffled_pass(load, start, in_graph=False)
