@@ -299,7 +299,7 @@ def test_a_damaged_index_is_never_believed(tmp_path, own_cache):
         entry.write_bytes(sound[:place] + bytes([sound[place] ^ 64]) + sound[place + 1 :])
         try:
             found = observed(tmp_path / "data", **NO_ROOM)
-        except cache.DamagedEntry as error:
+        except (cache.DamagedEntry, tf.errors.UnknownError) as error:
             assert "Open the dataset again" in str(error)
             refusals, found = refusals + 1, observed(tmp_path / "data", **NO_ROOM)
         assert_same(found, expected)

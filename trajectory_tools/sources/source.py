@@ -125,7 +125,7 @@ class _StoredSeries(Series):
             ring = self._store.known_ring()
             streams = ring.index.streams()
             row_bytes = ring.nbytes // max(len(ring), 1) if layout is None else layout.row_bytes
-        at_once = max(records.CHUNK_BYTES // (row_bytes + 64), 1)
+        at_once = records.rows_a_chunk(row_bytes)
         return [self._read(ids, at_once, layout) for ids in streams]
 
     def _read(self, ids: Array, at_once: int, layout: Layout | None) -> Chain:

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,8 +61,8 @@ class Ring:
         index, columns = self.index, self.columns
         staged = columns.stage(index.written, leaves)
         is_long = len(row_info) * columns.offsets[-1] > _MOST_JOINED_BYTES
+        values: Any
         append: Callable[..., int]
-        values: Array | bytes
         if is_long and not row_info["flags"][0] & UNNUMBERED:
             staged = [np.ascontiguousarray(leaf) for leaf in staged]
             append, values = _append_from, self._addresses(staged)

@@ -10,7 +10,7 @@ import dataclasses
 import gzip
 import secrets
 import shutil
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +22,8 @@ from trajectory_tools.formats.tfrecord.encoder import Encoded
 from trajectory_tools.formats.tfrecord.manifest import Entry, Manifest
 from trajectory_tools.schema.rows import JOINT, STARTS, Block
 from trajectory_tools.schema.specs import Array, Layout
-from trajectory_tools.store.helper import in_order
 
 SHARD_BYTES = 128 << 20
-_ENCODE_BYTES = 1 << 20  # Small enough to stay in the processor's cache.
 
 
 class Options(NamedTuple):
@@ -60,22 +58,6 @@ class State(NamedTuple):
     progress: Mapping[Hashable, int]  # The writer's own count of each agent's rows.
 
 
-class _Part(NamedTuple):
-    """Rows that are encoded together, while those before them are written."""
-
-    block: Block
-    positions: Array  # Of each row, in its stream.
-    streams: list[tuple[Stream, int, int]]  # Each with where its rows start and stop.
-
-
-def rows_at_once(row_bytes: int) -> int:
-    return max(_ENCODE_BYTES // (row_bytes + 128), 1)
-
-
-def _encoded(part: _Part) -> tuple[_Part, Encoded]:
-    return part, encoder.encode(part.block, part.positions)
-
-
 class Draft:
     def __init__(
         self,
@@ -101,33 +83,24 @@ class Draft:
         self.created: list[str] = []  # Shards and sidecars.
         self.obsolete: list[str] = []  # Files to remove once this is committed.
 
-    def write(self, agent: Hashable, blocks: Iterable[Block]) -> None:
-        """Appends a declared agent's rows. In each block they are sorted by lane."""
-        for part, encoded in in_order(_encoded, self._parts(agent, blocks), ahead=1):
-            starts = part.block.row_info["flags"] & STARTS != 0
-            for stream, first, stop in part.streams:
+    def write(self, agent: Hashable, block: Block) -> None:
+        """Appends a declared agent's rows, which are sorted by lane."""
+        step = records.rows_a_chunk(block.layout.nbytes(block.leaves) // max(block.size, 1))
+        for at in range(0, block.size, step):
+            part = block.take(slice(at, at + step))
+            lanes, firsts, counts = np.unique(
+                part.row_info["lane"], return_index=True, return_counts=True
+            )
+            streams = [self._stream(agent, lane) for lane in lanes.tolist()]
+            offsets = np.array([stream.position for stream in streams]) - firsts
+            encoded = encoder.encode(part, np.arange(part.size) + offsets.repeat(counts))
+            starts = part.row_info["flags"] & STARTS != 0
+            for stream, first, stop in zip(streams, firsts.tolist(), (firsts + counts).tolist()):
                 self._extend(agent, stream, encoded.take(first, stop), starts[first:stop])
-            if agent is JOINT:
-                self.joint_rows += part.block.size
-            else:
-                self.rows += part.block.size
-
-    def _parts(self, agent: Hashable, blocks: Iterable[Block]) -> Iterator[_Part]:
-        reached: dict[int, int] = {}  # By lane. Streams lag behind, until their parts are written.
-        for block in blocks:
-            step = rows_at_once(block.layout.nbytes(block.leaves) // max(block.size, 1))
-            for at in range(0, block.size, step):
-                rows = block.take(slice(at, at + step))
-                part = _Part(rows, np.empty(rows.size, np.int64), [])
-                lanes, firsts = np.unique(rows.row_info["lane"], return_index=True)
-                edges = [*firsts.tolist(), rows.size]
-                for lane, first, stop in zip(lanes.tolist(), edges, edges[1:]):
-                    stream = self._stream(agent, lane)
-                    position = reached.get(lane, stream.position)
-                    reached[lane] = position + stop - first
-                    part.positions[first:stop] = np.arange(position, reached[lane])
-                    part.streams.append((stream, first, stop))
-                yield part
+        if agent is JOINT:
+            self.joint_rows += block.size
+        else:
+            self.rows += block.size
 
     def write_empty(self, agent: Hashable) -> None:
         """Keeps the name and the spec of an agent that has no rows."""

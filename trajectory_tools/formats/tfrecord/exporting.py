@@ -1,15 +1,8 @@
 """Writes a whole source as shards, in one commit."""
 
 from trajectory_tools.formats.format import NOTHING_TO_EXPORT, WriteRequest
-from trajectory_tools.formats.series import Chain
 from trajectory_tools.formats.tfrecord.draft import Draft
 from trajectory_tools.formats.tfrecord.shard_set import ShardSet
-
-
-def _in_lane(chain: Chain, lane: int) -> Chain:
-    for block in chain:
-        block.row_info["lane"] = lane
-        yield block
 
 
 def write(request: WriteRequest) -> None:
@@ -28,7 +21,9 @@ def write(request: WriteRequest) -> None:
             if not series.rows:
                 draft.write_empty(agent)
             for lane, chain in enumerate(series.chains(whole_streams=True)):
-                draft.write(agent, _in_lane(chain, lane))
+                for block in chain:
+                    block.row_info["lane"] = lane
+                    draft.write(agent, block)
 
     try:
         shards.open()

@@ -238,7 +238,8 @@ class Translator:
         rows.step_type[is_added], rows.next_step_type[is_added] = LAST, FIRST
         for leaf, finals in zip(*map(optree.tree_leaves, (rows.observation, after.observation))):
             leaf[is_added] = finals[origins[is_added]]
-        for leaf in optree.tree_leaves((rows.action, rows.policy_info, rows.reward)):
+        fillers: Any = rows.action, rows.policy_info, rows.reward
+        for leaf in optree.tree_leaves(fillers):
             leaf[is_added] = 0
         for leaf in optree.tree_leaves(rows.discount):
             leaf[is_added] = 1

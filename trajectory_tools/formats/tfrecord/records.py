@@ -146,6 +146,11 @@ def _leading(truths: Array) -> int:
     return len(truths) if truths.all() else int(truths.argmin())
 
 
+def rows_a_chunk(row_bytes: int) -> int:
+    """How many to handle at once, so that they stay in the processor's cache."""
+    return max(CHUNK_BYTES // (row_bytes + 64), 1)
+
+
 def chunk_memory(size: int) -> Array:
     """Uninitialised bytes. Fresh pages cost more than reading does, so chunks share old ones."""
     usual = CHUNK_BYTES + CHUNK_BYTES // 2

@@ -7,7 +7,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 
 from trajectory_tools._lazy import tf
-from trajectory_tools.schema.specs import TEXT, Array
+from trajectory_tools.schema.specs import Array
 
 # What we read of `StructuredValue`: each field's name, number, and type, which a star repeats.
 _MESSAGES = {
@@ -43,7 +43,7 @@ _MESSAGES = {
         "int64_val": (10, "*int64"),
     },
 }
-_DTYPES = {1: "f4", 2: "f8", 3: "i4", 4: "u1", 5: "i2", 6: "i1", 7: TEXT, 9: "i8", 10: "?"}
+_DTYPES = {1: "f4", 2: "f8", 3: "i4", 4: "u1", 5: "i2", 6: "i1", 7: "O", 9: "i8", 10: "?"}
 _DTYPES |= {17: "u2", 19: "f2", 22: "u4", 23: "u8"}
 _LISTS = {1: "float_val", 2: "double_val", 9: "int64_val"}
 _LISTS |= dict.fromkeys((3, 4, 5, 6, 17), "int_val")

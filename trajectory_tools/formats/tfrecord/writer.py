@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge import in_graph
-from trajectory_tools.formats.tfrecord.draft import SHARD_BYTES, Draft, rows_at_once
+from trajectory_tools.formats.tfrecord import records
+from trajectory_tools.formats.tfrecord.draft import SHARD_BYTES, Draft
 from trajectory_tools.formats.tfrecord.shard_set import ShardSet
 from trajectory_tools.schema import episode_ids
 from trajectory_tools.schema.nests import map_leaves
@@ -217,8 +218,9 @@ class TFRecordWriter:
         for agent, queue in self._queues.items():
             ring = queue.known_ring()
             ids = np.arange(self._first_waiting(agent, draft.progress), ring.index.written)
-            ids, step = ring.index.in_stream_order(ids), rows_at_once(ring.layout.row_bytes)
-            draft.write(agent, (ring.read(ids[at : at + step]) for at in range(0, len(ids), step)))
+            ids, step = ring.index.in_stream_order(ids), records.rows_a_chunk(ring.layout.row_bytes)
+            for at in range(0, len(ids), step):
+                draft.write(agent, ring.read(ids[at : at + step]))
             draft.progress[agent] = ring.index.written
 
     def close(self) -> None:
