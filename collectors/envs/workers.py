@@ -1,18 +1,16 @@
 """Copies in subprocesses.
 
-A worker is a fresh interpreter that imports this module and the environment, and nothing else:
+A worker is a fresh interpreter that imports `serving` and the environment, and nothing else:
 `multiprocessing` would run the user's main module, and with it TensorFlow.
 """
 
+import contextlib
 import os
 import pickle
 import select
 import socket
 import subprocess
 import sys
-import threading
-import time
-import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from multiprocessing.connection import Connection
@@ -21,11 +19,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick, newest
+from trajectory_tools.collectors.envs import serving
+from trajectory_tools.collectors.envs.mailbox import Mailbox
+from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick
 from trajectory_tools.schema.rows import JOINT, label
 from trajectory_tools.schema.specs import Array
 
-_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[4:]; from {serving.__name__} import serve; serve()"
 _COMMAND = (sys.executable, "-X", "faulthandler", "-c", _START)
 
 
@@ -34,20 +34,26 @@ class WorkerError(RuntimeError):
 
 
 class _Worker:
-    def __init__(self, make: Callable[[], Copies]) -> None:
+    def __init__(self, make: Callable[[], Copies], core: int | None) -> None:
         payload = cloudpickle.dumps(make)
         ours, theirs = socket.socketpair()
+        self.mailbox = Mailbox()
+        descriptors = theirs.fileno(), self.mailbox.descriptor
         with theirs:
             self._process = subprocess.Popen(
-                [*_COMMAND, str(theirs.fileno()), str(os.getpid()), *sys.path],
-                pass_fds=[theirs.fileno()],
+                [*_COMMAND, *map(str, descriptors), str(os.getpid()), *sys.path],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is the driver's to handle.
             )
+        if core is not None:
+            _keep_on(core, self._process.pid)
         self._pipe = Connection(ours.detach())
         self._poll = select.poll()
         self._poll.register(self._pipe.fileno(), select.POLLIN)
-        self.stop = weakref.finalize(self, _stop, self._pipe, self._process, os.getpid())
+        self.stop = weakref.finalize(
+            self, _stop, self._pipe, self.mailbox, self._process, os.getpid()
+        )
         self.busy = False
         self.send(payload)
 
@@ -79,8 +85,29 @@ class _Worker:
         )
 
 
-def _stop(pipe: Connection, process: "subprocess.Popen[bytes]", parent: int) -> None:
+def _cores(workers: int) -> list[int | None]:
+    """A core for each worker, if they fill the cores that this process may use, and evenly.
+
+    With no core to spare, Linux often wakes two workers on one core while another is idle.
+    """
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if len(cores) < 2 or workers % len(cores):
+        return [None] * workers
+    return [cores[worker % len(cores)] for worker in range(workers)]
+
+
+def _keep_on(core: int, process: int) -> None:
+    with contextlib.suppress(OSError):  # Some sandboxes refuse, which costs only speed.
+        os.sched_setaffinity(process, {core})
+        # Waking it then does not interrupt the driver, which has the others still to wake.
+        os.sched_setscheduler(process, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _stop(
+    pipe: Connection, mailbox: Mailbox, process: "subprocess.Popen[bytes]", parent: int
+) -> None:
     pipe.close()
+    mailbox.close()
     if os.getpid() == parent:
         try:
             process.wait(2)
@@ -91,8 +118,8 @@ def _stop(pipe: Connection, process: "subprocess.Popen[bytes]", parent: int) -> 
 
 class Workers:
     def __init__(self, makers: Sequence[Callable[[], Copies]]) -> None:
-        self._makers = makers
-        self._workers = [_Worker(make) for make in makers]
+        self._makers, self._cores = makers, _cores(len(makers))
+        self._workers = list(map(_Worker, makers, self._cores))
         try:
             sizes, traits, self._env_counts = zip(*(worker.receive() for worker in self._workers))
         except BaseException:
@@ -108,7 +135,7 @@ class Workers:
         for i, worker in enumerate(self._workers):
             if worker.busy or not worker.stop.alive:  # Interrupted in mid-reply, dead or closed.
                 worker.stop()
-                self._workers[i] = _Worker(self._makers[i])
+                self._workers[i] = _Worker(self._makers[i], self._cores[i])
                 self._workers[i].receive()
 
     def reset(self, seeds: Sequence[int] | None) -> Tick:
@@ -127,10 +154,14 @@ class Workers:
         return self._collect()
 
     def _collect(self) -> Tick:
-        new_specs, finals, actings = zip(*[worker.receive() for worker in self._workers])
-        for specs in new_specs:
-            for agent, spec in specs.items():
+        finals, actings = [], []
+        for worker in self._workers:
+            new_specs, final, acting, sizes = worker.receive()
+            for agent, spec in new_specs.items():
                 self._learn(agent, spec)
+            parts = worker.mailbox.take(sizes)
+            finals.append(dict(zip(final, parts)))
+            actings.append(dict(zip(acting, parts[len(final) :])))
         return Tick(final=self._joined(finals), acting=self._joined(actings))
 
     def _learn(self, agent: Hashable, spec: AgentSpec) -> None:
@@ -144,7 +175,7 @@ class Workers:
                 "and the same mask, state and kept infos after its first reset."
             )
 
-    def _joined(self, tables: Sequence[dict[Hashable, bytes]]) -> dict[Hashable, Array]:
+    def _joined(self, tables: Sequence[dict[Hashable, memoryview]]) -> dict[Hashable, Array]:
         """All workers' records by agent, with idle ones where a worker has none."""
         joined = {}
         for agent in {agent: None for table in tables for agent in table}:
@@ -178,77 +209,3 @@ class Workers:
             start += count
         for worker in self._workers:
             worker.receive()
-
-
-def serve() -> None:
-    """A worker's life: makes its copies, then answers each request with a tick."""
-    pipe, parent = Connection(int(sys.argv[1])), int(sys.argv[2])
-    del sys.argv[1:]
-    os.set_inheritable(pipe.fileno(), False)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    server: _Server | None = None
-    try:
-        while True:
-            request, failure, reply = pipe.recv(), "", None
-            try:
-                if server is None:
-                    copies = pickle.loads(request)()
-                    server = _Server(copies)
-                    reply = copies.size, copies.traits, len(copies.local_envs())
-                else:
-                    command, *arguments = request
-                    reply = getattr(server, command)(*arguments)
-            except BaseException:
-                failure = traceback.format_exc()
-            pipe.send_bytes(pickle.dumps((failure, reply), pickle.HIGHEST_PROTOCOL))
-    except (EOFError, OSError):
-        if server is not None:
-            server.copies.close()
-
-
-class _Server:
-    """The commands that a worker answers."""
-
-    def __init__(self, copies: Copies) -> None:
-        self.copies = copies
-        self._told = 0  # How many of the specs the driver has been sent.
-
-    def reset(self, seeds: Sequence[int] | None) -> Any:
-        self._told = 0
-        return self._reply(self.copies.reset(seeds))
-
-    def step(self, raw_actions: dict[Hashable, list[bytes]], active: Array | None) -> Any:
-        copies = self.copies
-        actions = {
-            agent: [
-                np.frombuffer(raw, spec.dtype).reshape(copies.size, *spec.shape)
-                for raw, spec in zip(leaves, copies.specs[agent].action.specs)
-            ]
-            for agent, leaves in raw_actions.items()
-            if agent in copies.specs
-        }
-        return self._reply(copies.step(actions, active))
-
-    def statistics(self) -> list[Any]:
-        return self.copies.statistics()
-
-    def freeze_statistics(self, statistics: list[Any]) -> None:
-        self.copies.freeze_statistics(statistics)
-
-    def _reply(self, tick: Tick) -> Any:
-        """The specs of the agents that are new to the driver, and a tick's two tables."""
-        new_specs = newest(self.copies.specs, self._told)
-        self._told += len(new_specs)
-        return new_specs, _as_bytes(tick.final), _as_bytes(tick.acting)
-
-
-def _as_bytes(table: dict[Hashable, Array]) -> dict[Hashable, bytes]:
-    return {agent: records.tobytes() for agent, records in table.items()}
-
-
-def _follow(parent: int) -> None:
-    """Ends a worker whose parent was killed while the environment was busy."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    time.sleep(1)  # An idle worker sees the pipe close, and shuts its environments down.
-    os._exit(1)

@@ -38,8 +38,8 @@ def encode_specs(specs: Any) -> bytes:
     return bytes(nested_structure_coder.encode_structure(specs).SerializeToString())
 
 
-def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Runs a concrete function of one tensor. The public call makes a tick 30% slower.
+def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[Array], tf.Tensor]:
+    """Runs a concrete function of one array. The public call makes a tick 30% slower.
 
     Ops of the `unwanted` types are dropped if nothing reads them. XLA would still run random ones,
     which makes a tick of exploring policies over a tenth slower.
@@ -54,8 +54,9 @@ def direct_call(function: Any, unwanted: Collection[str] = ()) -> Callable[[tf.T
     name, captured = definition.signature.name, function.captured_inputs
     context.context().add_function_def(definition)
 
-    def call(argument: tf.Tensor, keep_alive: Any = function) -> tf.Tensor:
-        (output,) = execute.execute(name, 1, [argument, *captured], None, context.context())
+    def call(argument: Array, keep_alive: Any = function) -> tf.Tensor:
+        inputs = [*as_tensors([argument]), *captured]
+        (output,) = execute.execute(name, 1, inputs, None, context.context())
         return output
 
     weakref.finalize(call, context.remove_function, name).atexit = False

@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,17 +58,30 @@ class Ring:
 
     def append(self, leaves: list[Array], row_info: Array, first_lane: int) -> int:
         """Adds checked rows in one compiled call, which Ctrl-C cannot split. Returns `written`."""
-        index, columns = self.index, self.columns
-        staged = columns.stage(index.written, leaves)
-        is_long = len(row_info) * columns.offsets[-1] > _MOST_JOINED_BYTES
-        values: Any
-        append: Callable[..., int]
+        staged = self.columns.stage(self.index.written, leaves)
+        is_long = len(row_info) * self.columns.offsets[-1] > _MOST_JOINED_BYTES
         if is_long and not row_info["flags"][0] & UNNUMBERED:
             staged = [np.ascontiguousarray(leaf) for leaf in staged]
-            append, values = _append_from, self._addresses(staged)
-        else:
-            append, values = _append_joined, _joined(staged)
-        written = append(
+            return self._append_by(_append_from, self._addresses(staged), row_info, first_lane)
+        written = self._append_by(_append_joined, _joined(staged), row_info, first_lane)
+        if written == _ILLEGAL:
+            step_fields.refuse_illegal(step_fields.step_types(Block(self.layout, leaves, row_info)))
+        return written
+
+    def takes_payload(self, layout: Layout) -> bool:
+        """Whether the bytes of such rows, field after field, need no staging."""
+        if self.columns.unpacked or self.columns.guard is not None:
+            return False
+        return layout.names == self.layout.names and not self.layout.difference(layout)
+
+    def append_payload(self, payload: bytes | Array, row_info: Array, first_lane: int) -> int:
+        return self._append_by(_append_joined, payload, row_info, first_lane)
+
+    def _append_by(
+        self, loop: Callable[..., int], values: bytes | Array, row_info: Array, first_lane: int
+    ) -> int:
+        index, columns = self.index, self.columns
+        written = loop(
             values,
             row_info,
             first_lane,
@@ -80,8 +93,6 @@ class Ring:
             index.lanes,
             index.counters,
         )
-        if written == _ILLEGAL:
-            step_fields.refuse_illegal(step_fields.step_types(Block(self.layout, leaves, row_info)))
         if columns.unpacked or self.metadata:
             self.release(index.oldest)
         return written
@@ -171,7 +182,7 @@ def _joined(leaves: list[Array]) -> bytes:
 
 @kernel
 def _append_joined(
-    payload: bytes,
+    payload: bytes | Array,
     row_info: Array,
     first_lane: int,
     packed: Array,
