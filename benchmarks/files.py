@@ -1,4 +1,4 @@
-"""The TFRecord files that contestants read, and the timing and check of those they write."""
+"""The TFRecord files that contestants read, and the timing and checks of their work."""
 
 import fcntl
 import os
@@ -6,12 +6,15 @@ import pickle
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import data, venvs
+import numpy as np
+import tensorflow as tf
+
+from benchmarks import data, reading, venvs
 from benchmarks.data import Workload
-from benchmarks.work import Delivery, Work
+from benchmarks.work import Delivery, Work, whole_jobs
 
 SHARDS = 8
 READ_BYTES = 1 << 20
@@ -68,3 +71,42 @@ def writing(load: Workload, write: Callable[[Path], object], rows: int) -> Work:
     with scratch() as folder:
         write(Path(folder))
         return Work(measure, Delivery(_count_rows(load, Path(folder)) / rows))
+
+
+def block_rows(load: Workload) -> int:
+    """The size of block at which the hand-written reader is fastest."""
+    return min(4096, 8 * READ_BYTES // data.row_bytes(load))
+
+
+def _use_up(batches: Iterable) -> None:
+    for _ in batches:
+        pass
+
+
+@tf.function
+def _use_up_in_graph(batches: tf.data.Iterator) -> tf.Tensor:
+    total = 0
+    for batch in batches:
+        total += reading.touch(batch)
+    return total
+
+
+def streaming(load: Workload, blocks: tf.data.Dataset) -> Work:
+    """Rows a second, over whole passes through blocks of rows."""
+    delivery = data.check_pass(load, blocks)
+    return Work(whole_jobs(lambda: _use_up(blocks), delivery.amount), delivery)
+
+
+def shuffled_pass(load: Workload, start: Callable[[], Iterable], in_graph: bool) -> Work:
+    """Windows a second, from before `start` opens the files to the last batch of windows."""
+    ends, sound = [], 1.0
+    for batch in start():
+        windows = batch if hasattr(batch, "observation") else batch[0]  # Ours come with their info.
+        windows = tf.nest.map_structure(np.asarray, windows)
+        sound = min(sound, reading.check(load, windows).sound)
+        ends += [hash(frame.tobytes()) for frame in windows.observation[:, -1]]
+    use_up = _use_up_in_graph if in_graph else _use_up
+    measure = whole_jobs(lambda: use_up(iter(start())), len(ends))
+    if in_graph:
+        measure(0)  # Traces the loop.
+    return Work(measure, Delivery(len(set(ends)), sound))
