@@ -30,8 +30,8 @@ bench: .venv/dev-ready .venvs/reference/ready
 	$(BIN)/python -m benchmarks.robots
 	$(BIN)/python -m benchmarks.many_rows
 	$(BIN)/python -m benchmarks.compression
-	$(BIN)/python -m benchmarks.learners
 	$(BIN)/python -m benchmarks.wide
+	$(BIN)/python -m benchmarks.wide_sources
 	$(BIN)/python -m benchmarks.scaling
 
 soak: .venv/dev-ready

@@ -159,7 +159,7 @@ def collecting_line(title, source, copies):
 def start_up(scratch):
     buffer = filled("17 floats", 200, 201_000)
     tt.export(buffer, f"{scratch}/many", shard_bytes=44_000)
-    shards = len(tt.Files(f"{scratch}/many").series["agent"].shards)
+    shards = len(tt.Files(f"{scratch}/many").series["agent"].whole.shards)
     first = (
         "from trajectory_tools import datasets as d; next(iter(d.sample({!r}, tt.Windows(4), 9)))"
     )

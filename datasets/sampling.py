@@ -166,7 +166,7 @@ def rows(
     for name, series in found.items():
         blocks = series.dataset(check)
         made[name] = blocks.unbatch() if size is None else blocks.rebatch(size)
-    return tf.data.Dataset.zip(made) if len(made) > 1 else next(iter(made.values()))
+    return sized.Untuned(tf.data.Dataset.zip(made) if len(made) > 1 else made.popitem()[1])
 
 
 def _common_agents(parts: list[Part]) -> list[Hashable]:

@@ -42,6 +42,10 @@ def growth(small: Workload, image: Workload) -> Iterator[Case]:
     base = entry("ours.buffers.episodes_while_adding", f"{load.capacity:,} rows", load=load)
     title = f"Sample an episode, while adding to {grown.capacity:,} rows"
     yield _beside_ourselves(title, 1 / 1.5, base, load=grown)
+    base = entry("ours.collect.many_agents", "100 agents", agents=100)
+    yield _beside_ourselves(
+        "`collect_step` with 1,000 agents, for each", 1 / 1.5, base, agents=1000
+    )
 
 
 def learners(small: Workload, image: Workload) -> Iterator[Case]:

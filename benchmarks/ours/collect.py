@@ -27,7 +27,7 @@ def with_policies(copies: int, method: str) -> Work:
 
 
 def many_agents(agents: int) -> Work:
-    env = arena.FreeEnvironment(copies=8, agents=agents)
+    env = arena.FreeEnvironment(copies=1, agents=agents)
     driver, buffers = _driver(env, None)
     return arena.collecting(env, driver.collect_step, buffers, units=agents * env.batch_size)
 

@@ -7,13 +7,11 @@ from pathlib import Path
 from unittest import mock
 
 import trajectory_tools as tt
-from benchmarks import data, files, reading
+from benchmarks import data, files
 from benchmarks.data import Workload
 from benchmarks.ours.buffers import filled, trajectory
-from benchmarks.work import Work, rate, whole_jobs
+from benchmarks.work import Work, whole_jobs
 from trajectory_tools import datasets
-
-EPISODES_PER_SHARD = 5
 
 
 def _ticks(load: Workload) -> list[tt.Trajectory]:
@@ -76,17 +74,3 @@ def windows(load: Workload, length: int, in_graph: bool) -> Work:
         return datasets.single_pass(source, tt.Windows(length), load.batch_size, shuffle=True)
 
     return files.shuffled_pass(load, lambda: _without_cache(start), in_graph)
-
-
-def shards(load: Workload, count: int) -> Work:
-    """Shards a second from opening the files to the first batch."""
-    folder = files.scratch()
-    ticks = _ticks(load.resized(EPISODES_PER_SHARD * data.EPISODE_ROWS))
-    for index in range(count):
-        _write(ticks, Path(folder.name, str(index)))
-    paths = files.shards_in(Path(folder.name))
-
-    def first_batch():
-        return next(iter(datasets.sample(paths, tt.Windows(8), load.batch_size)))
-
-    return Work(rate(first_batch, count), reading.check(load, first_batch()[0]), folder.cleanup)

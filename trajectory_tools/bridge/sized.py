@@ -33,6 +33,17 @@ def _ended(dataset: Any, length: Length) -> Any:
     return dataset.prefetch(0)
 
 
+class Untuned(internals.DatasetWrapper):
+    """Python reads it without autotuning, which times every record."""
+
+    def __iter__(self) -> Any:
+        if not tf.executing_eagerly():
+            return super().__iter__()
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        return internals.QuickIterator(self.with_options(options))
+
+
 def renewed(dataset: Any, latest: Callable[[], Any]) -> tf.data.Dataset:
     """Makes it iterate over the `latest` dataset instead, whenever there is one."""
     dataset.latest = latest
