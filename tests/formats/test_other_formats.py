@@ -13,6 +13,7 @@ from minari.dataset.minari_storage import MinariStorage
 import trajectory_tools as tt
 from tests import twin
 from tests.their_files import their_rlds
+from trajectory_tools.store.episodes import EpisodeTable
 from tests.twin import FIRST, LAST, MID, assert_same
 from trajectory_tools import datasets
 from trajectory_tools.formats.tfrecord import records
@@ -149,7 +150,7 @@ def test_open_cut_and_headless_episodes_give_the_same_items(tmp_path, format):
     assert sorted(streamed) == sorted(twin.every_item(buffer, views[0]))
     assert tt.check(files) == []
     chains = files.series["agent"].chains(False)
-    ids = [[block.row_info["episode"][0] for block in chain] for chain in reversed(chains)]
+    ids = [EpisodeTable.of([chain]).lines["id"] for chain in reversed(chains)]
     assert len(ids) > 8
     assert np.concatenate(ids[::-1]).tolist() == tt.episode_table(files)["id"].tolist()
 

@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,18 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats import names
+from trajectory_tools.formats import episodic, names
 from trajectory_tools.formats.destination import Destination, reported
-from trajectory_tools.formats.episodic import Episode, Streams
+from trajectory_tools.formats.episodic import Episodes, Streams
 from trajectory_tools.formats.format import OURS, Format, WriteRequest
-from trajectory_tools.formats.series import Series
+from trajectory_tools.formats.series import Chain, Series
 from trajectory_tools.formats.tfrecord import sidecar
 from trajectory_tools.schema.nests import Path, path_name
-from trajectory_tools.schema.rows import ACTS, BREAK, ENDS, JOINT, STARTS, label
-from trajectory_tools.schema.specs import Layout
+from trajectory_tools.schema.rows import ACTS, BREAK, ENDS, JOINT, STARTS, Block, concatenate, label
+from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.schema.trajectories import Trajectory
-from trajectory_tools.store import step_fields
-from trajectory_tools.store.episodes import each_episode
+from trajectory_tools.store import rule, step_fields
 
 NOTES_VERSION = 2
 _GROUPS, _GROUP_BYTES = 16, 64 << 20
@@ -79,42 +79,64 @@ class Export:
     def refuse(self, path: Path, reason: str) -> ValueError:
         return ValueError(f"{label(self.agent)}field {path_name(path)!r}: {reason}")
 
-    def episodes(
-        self, fits: Callable[[Episode], bool] = lambda _: True, flags_gaps: bool = False
-    ) -> Iterator[tuple[Episode, bool]]:
-        """Each episode that fits the format, and whether it opens a group.
+    def batches(
+        self, fit: Callable[[Episodes], Array] | None = None, flags_gaps: bool = False
+    ) -> Iterator[tuple[Episodes, bool]]:
+        """The episodes that `fit` the format, some of a group at a time, and whether they open it.
 
         A gap in a stream starts another. With `flags_gaps`, a gap between an end and a start
         is marked by BREAK instead, so that a selection does not take a group for each episode.
         """
         most_rows = min(self.series.rows // _GROUPS, _GROUP_BYTES // self.layout.row_bytes)
         for chain in self.series.chains(whole_streams=True):
-            follows, rows_in_group, streams_before = False, 0, len(self.groups)
-            has_ended = False
-            for block in each_episode(chain):
-                leaves = [
-                    leaf.astype(spec.dtype, copy=False)
-                    for leaf, spec in zip(block.leaves, self.layout.specs)
-                ]
-                flags = block.row_info["flags"]
-                metadata = block.metadata.get(int(block.row_info["episode"][0]), {})
-                episode = Episode(leaves, flags & (ACTS | STARTS | ENDS), metadata)
-                if not fits(episode):
-                    follows = False
-                    continue
-                if flags_gaps and follows and has_ended and flags[0] & STARTS:
-                    episode.flags[0] |= flags[0] & BREAK
-                elif flags[0] & BREAK or not follows:
+            streams_before, rows_in_group = len(self.groups), 0
+            for episodes, opens_stream in self._runs(chain, fit, flags_gaps):
+                if opens_stream:
                     self.groups.append([])
-                opens_group = not self.groups[-1] or rows_in_group > most_rows
-                if opens_group:
-                    self.groups[-1].append(0)
-                    rows_in_group = 0
-                self.groups[-1][-1] += 1
-                rows_in_group += block.size
-                follows, has_ended = True, bool(flags[-1] & ENDS)
-                yield episode, opens_group
+                start, firsts = 0, episodic.firsts_of(episodes.ends)
+                while start < len(firsts):
+                    opens_group = not self.groups[-1] or rows_in_group > most_rows
+                    if opens_group:
+                        self.groups[-1].append(0)
+                        rows_in_group = 0
+                    last_first = firsts[start] + most_rows - rows_in_group
+                    stop = int(np.searchsorted(firsts, last_first, "right"))
+                    part = episodes.take(start, stop)
+                    self.groups[-1][-1] += stop - start
+                    start, rows_in_group = stop, rows_in_group + len(part.flags)
+                    yield part, opens_group
             self._cut_streams += range(streams_before, len(self.groups) - 1)
+
+    def _runs(
+        self, chain: Chain, fit: Callable[[Episodes], Array] | None, flags_gaps: bool
+    ) -> Iterator[tuple[Episodes, bool]]:
+        """Episodes with no gap between them, and whether there is one before them."""
+        last_fitted = last_ended = False
+        for block in _whole_episodes(chain):
+            episodes = self._episodes(block)
+            firsts = episodic.firsts_of(episodes.ends)
+            fits = np.ones(len(firsts), bool) if fit is None else fit(episodes)
+            has_ended = episodes.flags[episodes.ends - 1] & ENDS != 0
+            follows = np.append(last_fitted, fits[:-1])
+            follows_end = follows & np.append(last_ended, has_ended[:-1])
+            last_fitted, last_ended = fits[-1], has_ended[-1]
+            first_flags = block.row_info["flags"][firsts]
+            has_gap = first_flags & BREAK != 0
+            is_flagged = has_gap & follows_end & (first_flags & STARTS != 0) & flags_gaps
+            episodes.flags[firsts[is_flagged]] |= BREAK
+            opens = ~follows | (has_gap & ~is_flagged)
+            edges = np.union1d([0, len(fits)], np.flatnonzero(opens | ~fits)).tolist()
+            for start, stop in itertools.pairwise(edges):
+                if fits[start]:
+                    yield episodes.take(start, stop), bool(opens[start])
+
+    def _episodes(self, block: Block) -> Episodes:
+        specs, row_info = self.layout.specs, block.row_info
+        leaves = [leaf.astype(spec.dtype, copy=False) for leaf, spec in zip(block.leaves, specs)]
+        ends = np.append(np.flatnonzero(rule.opens_episode(row_info)[1:]) + 1, block.size)
+        ids = row_info["episode"][episodic.firsts_of(ends)].tolist()
+        metadata = [block.metadata.get(one, {}) for one in ids]
+        return Episodes(leaves, row_info["flags"] & (ACTS | STARTS | ENDS), ends, metadata)
 
     def notes(self) -> dict[str, Any]:
         if not self.groups:
@@ -127,6 +149,19 @@ class Export:
             "cut_streams": self._cut_streams,
             "spec": base64.b64encode(sidecar.encode(self.layout.spec)).decode(),
         }
+
+
+def _whole_episodes(chain: Chain) -> Iterator[Block]:
+    """The same rows, in blocks that divide no episode."""
+    waiting: list[Block] = []
+    for block in chain:
+        firsts = np.flatnonzero(rule.opens_episode(block.row_info))
+        if len(firsts) and (waiting or firsts[-1]):
+            yield concatenate([*waiting, block.take(slice(firsts[-1]))])
+            waiting, block = [], block.take(slice(firsts[-1], None))
+        waiting.append(block)
+    if waiting:
+        yield concatenate(waiting)
 
 
 class Notes(NamedTuple):

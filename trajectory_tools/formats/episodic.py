@@ -1,7 +1,7 @@
 """What the formats that hold whole episodes share. We hold streams of rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from trajectory_tools.schema.specs import Array, Layout
 from trajectory_tools.store import rule
 from trajectory_tools.store.encoded import Containers
 
+_GATHERED_BYTES = 2 << 20
+
 
 class Episode(NamedTuple):
     """All that is known of one episode. Its start or its end may be missing."""
@@ -24,11 +26,55 @@ class Episode(NamedTuple):
     metadata: Metadata = {}  # noqa: RUF012
 
 
+class Episodes(NamedTuple):
+    """Several, one after another, so that short ones cost little."""
+
+    leaves: list[Array]
+    flags: Array
+    ends: Array  # One past the last row of each.
+    metadata: list[Metadata]  # Of each.
+
+    def take(self, start: int, stop: int) -> "Episodes":
+        first_row = int(self.ends[start - 1]) if start else 0
+        rows = slice(first_row, int(self.ends[stop - 1]))
+        leaves, ends = [leaf[rows] for leaf in self.leaves], self.ends[start:stop] - first_row
+        return Episodes(leaves, self.flags[rows], ends, self.metadata[start:stop])
+
+    def each(self) -> Iterator[Episode]:
+        ends = self.ends.tolist()
+        for rows, metadata in zip(map(slice, [0, *ends], ends), self.metadata):
+            yield Episode([leaf[rows] for leaf in self.leaves], self.flags[rows], metadata)
+
+
+Numbered = tuple[Array, Episodes]
+"""Episodes, with the number of each one's record. They are all that those records hold."""
+
+
 class Records(NamedTuple):
     """A way to read a dataset. A record is one episode, unless its flags say that it is several."""
 
     layout: Layout
-    read: Callable[[range], Iterator[list[Episode]]]  # Those with these numbers.
+    read: Callable[[range], Iterator[Numbered]]  # Those with these numbers.
+
+
+def gathered(layout: Layout, records: Iterable[tuple[int, Episode]]) -> Iterator[Numbered]:
+    """For a format that is read an episode at a time."""
+    numbers, waiting, rows = [], [], 0
+    for number, episode in records:
+        numbers.append(number)
+        waiting.append(episode)
+        rows += len(episode.flags)
+        if rows * layout.row_bytes >= _GATHERED_BYTES:
+            yield np.array(numbers), _joined(waiting)
+            numbers, waiting, rows = [], [], 0
+    if waiting:
+        yield np.array(numbers), _joined(waiting)
+
+
+def _joined(episodes: list[Episode]) -> Episodes:
+    leaves, flags, metadata = zip(*episodes)
+    columns = leaves[0] if len(leaves) == 1 else list(map(np.concatenate, zip(*leaves)))
+    return Episodes(columns, np.concatenate(flags), np.cumsum([*map(len, flags)]), list(metadata))
 
 
 Streams = list[list[range]]
@@ -71,35 +117,53 @@ class EpisodicSeries(Series):
 
     def _chain(self, records: Records, groups: list[range]) -> Chain:
         blocks = (
-            self._block(records.layout, episode, number, part)
+            self._block(records.layout, numbers, episodes)
             for group in groups
-            for number, episodes in enumerate(records.read(group), group.start)
-            for part, episode in enumerate(episodes)
+            for numbers, episodes in records.read(group)
         )
         return rule.Stream().settled((block, None) for block in blocks)
 
-    def _block(self, layout: Layout, episode: Episode, record: int, part: int) -> Block:
-        origin = episode_ids.digest(self.origin, part) if part else self.origin
-        episode_id = episode_ids.first_id(origin, record + part)
-        row_info = np.zeros(len(episode.flags), ROW_INFO)
-        row_info["episode"], row_info["flags"] = episode_id, episode.flags
-        row_info["step"] = np.arange(len(row_info))
-        metadata = {episode_id: episode.metadata} if episode.metadata else {}
-        return Block(layout, episode.leaves, row_info, metadata=metadata)
+    def _block(self, layout: Layout, records: Array, episodes: Episodes) -> Block:
+        ids = episode_ids.first_id(self.origin) - records
+        parts = np.arange(len(records)) - np.searchsorted(records, records)
+        for later in np.flatnonzero(parts).tolist():  # Not the first of its record.
+            part = int(parts[later])
+            origin = episode_ids.digest(self.origin, part)
+            ids[later] = episode_ids.first_id(origin, int(records[later]) + part)
+        firsts, sizes = firsts_of(episodes.ends), sizes_of(episodes.ends)
+        row_info = np.zeros(len(episodes.flags), ROW_INFO)
+        row_info["episode"], row_info["flags"] = np.repeat(ids, sizes), episodes.flags
+        row_info["step"] = np.arange(len(row_info)) - np.repeat(firsts, sizes)
+        metadata = {one: values for one, values in zip(ids.tolist(), episodes.metadata) if values}
+        return Block(layout, episodes.leaves, row_info, metadata=metadata)
 
 
-def frame(count: int, ends_on_action: bool) -> tuple[Array, Array, Array]:
-    """The step types, next step types and flags of a whole episode."""
+def firsts_of(ends: Array) -> Array:
+    return np.concatenate([[0], ends])[:-1].astype(np.int64)
+
+
+def sizes_of(ends: Array) -> Array:
+    sizes: Array = ends - firsts_of(ends)
+    return sizes
+
+
+def frame(ends: Array, end_on_actions: Array | bool) -> tuple[Array, Array, Array]:
+    """The step types, next step types and flags of whole episodes."""
+    count, firsts, lasts = int(ends[-1]) if len(ends) else 0, firsts_of(ends), ends - 1
     step_type, flags = np.full(count, MID, np.int32), np.full(count, ACTS, np.uint8)
-    step_type[:1], step_type[-1:] = FIRST, LAST
-    flags[-1:] = ENDS | ACTS if ends_on_action else ENDS
-    flags[:1] |= STARTS
-    return step_type, np.append(step_type[1:], np.int32(FIRST))[:count], flags
+    step_type[firsts] = FIRST
+    step_type[lasts] = LAST
+    next_step_type = np.empty_like(step_type)
+    next_step_type[:-1] = step_type[1:]
+    next_step_type[lasts] = FIRST
+    flags[lasts] = np.where(end_on_actions, ENDS | ACTS, ENDS)
+    flags[firsts] |= STARTS
+    return step_type, next_step_type, flags
 
 
 def reframe(layout: Layout, leaves: list[Array], ends_on_action: bool) -> Array:
     """Gives the rows the step types of a whole episode, and returns their flags."""
-    step_type, next_step_type, flags = frame(len(leaves[0]), ends_on_action)
+    step_type, next_step_type, flags = frame(np.array([len(leaves[0])]), ends_on_action)
     leaves[layout.names.index("step_type")] = step_type
     leaves[layout.names.index("next_step_type")] = next_step_type
     if not ends_on_action:

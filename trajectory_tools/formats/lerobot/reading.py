@@ -159,7 +159,7 @@ def _longest_episodes(entries: list[Entry]) -> dict[str, int]:
 
 def _records(reader: EpisodeReader, by_index: dict[int, Entry]) -> Records:
     """A record's number is its `episode_index`, so its id does not depend on the others."""
-    return Records(reader.layout, lambda group: reader.each(by_index[index] for index in group))
+    return Records(reader.layout, lambda group: reader.each([by_index[index] for index in group]))
 
 
 def _groups(entries: list[Entry]) -> list[range]:

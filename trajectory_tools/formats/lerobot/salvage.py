@@ -37,7 +37,7 @@ def faults(
     data_file, found = functools.lru_cache(1)(reader.data_file), {}
     for entry in entries:
         try:
-            leaves = reader.episode(entry, data_file(entry.data_path)).leaves
+            leaves = reader.episodes([entry], data_file(entry.data_path)).leaves
             for video in videos:
                 leaf = leaves[reader.layout.paths.index(video.path)]
                 check_video(entry.clips[video.key].path, leaf["offset"])

@@ -18,7 +18,7 @@ from minari.dataset.minari_storage import MinariStorage
 from trajectory_tools.disk import paths
 from trajectory_tools.formats import episode_export, episodic
 from trajectory_tools.formats.episode_export import Export
-from trajectory_tools.formats.episodic import Episode
+from trajectory_tools.formats.episodic import Episode, Episodes
 from trajectory_tools.formats.format import OURS, Format, WriteRequest
 from trajectory_tools.formats.minari import attributes, namespaces
 from trajectory_tools.schema import nests
@@ -229,13 +229,14 @@ def _buffers(export: Export, by_episode: list[dict[str, Any]]) -> Iterator[Any]:
     def terminates_on_action(episode: Episode) -> bool:
         return bool(episode.flags[-1] & ACTS and step_fields.stops(layout, episode.leaves)[-1])
 
-    def fits(episode: Episode) -> bool:
-        if len(episode.flags) == 1 and not terminates_on_action(episode):
-            hidden["rows are left out, as each is all that is known of its episode"] += 1
-            return False
-        return True
+    def fit(episodes: Episodes) -> Array:
+        terminates = (episodes.flags & ACTS != 0) & step_fields.stops(layout, episodes.leaves)
+        fits: Array = (episodic.sizes_of(episodes.ends) > 1) | terminates[episodes.ends - 1]
+        if left_out := int((~fits).sum()):
+            hidden["rows are left out, as each is all that is known of its episode"] += left_out
+        return fits
 
-    for episode, _ in export.episodes(fits):
+    for episode in (one for episodes, _ in export.batches(fit) for one in episodes.each()):
         leaves, flags, metadata = episode
         by_episode.append(attributes.of(metadata))
         if terminates_on_action(episode):  # Nothing bootstraps from the repeated observation.

@@ -2,7 +2,6 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +10,26 @@ import tensorflow_datasets as tfds
 from google.protobuf.message import DecodeError
 
 from trajectory_tools.formats.rlds.features import Features, Steps, encoding_of
-from trajectory_tools.formats.rlds.shards import Record
+from trajectory_tools.formats.rlds.shards import Run
 from trajectory_tools.formats.tfrecord import examples
+from trajectory_tools.formats.tfrecord.examples import Divided
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path, path_name
 from trajectory_tools.schema.specs import Array, Spec, as_array, as_spec
+from trajectory_tools.store.native import address, copy, long_kernel
+
+Column = tuple[Array, Array]
+"""One field's values in several records, and how many each has."""
+
+
+class Decoded(NamedTuple):
+    """The steps of consecutive records, one after another."""
+
+    numbers: range
+    counts: Array  # Of each record's steps.
+    steps: Steps
+    metadata: list[Metadata]  # Of each record.
 
 
 class Decoder:
@@ -34,37 +47,51 @@ class Decoder:
         }
         self._others = {path: small[path] for path in small if path not in self._tensors}
 
-    def __call__(self, record: Record, container: int) -> tuple[Steps, Metadata]:
-        values = {}
-        if self._large:
-            keys = [field.key for field in self._large.values()]
-            divided = examples.divide(record.payload, [len(record.payload)], record.position, keys)
-            (payload,) = divided.rest
-            for number, (path, field) in enumerate(self._large.items()):
-                if path in self._wanted:
-                    values[path], _ = field.find(divided, number, container)
-        else:
-            payload = record.payload.tobytes()
-        metadata = {}
-        for path, array in self._small_values(payload).items():
-            if path[0] == "steps":
-                values[path[1:]] = array
-            else:
-                metadata[path_name(path)] = array
-        if len({len(leaf) for leaf in values.values()}) > 1:
-            lengths = {path_name(path): len(leaf) for path, leaf in values.items()}
-            raise ValueError(f"its fields differ in length, {lengths}")
-        return nests.from_paths(values), metadata
-
-    def _small_values(self, payload: bytes) -> dict[Path, Array]:
+    def __call__(self, run: Run, container: int) -> Decoded:
+        keys = [one.key for one in (*self._tensors.values(), *self._large.values())]
+        data = run.payloads[0] if len(run.payloads) == 1 else np.concatenate(run.payloads)
+        data.flags.writeable = False  # One kind of array is compiled for.
+        divided = examples.divide(data, list(map(len, run.payloads)), run.position, keys)
         try:
-            stored = tf.train.Example.FromString(payload).features.feature
-            found = {path: one.read(stored[one.key]) for path, one in self._tensors.items()}
-            if self._others:
-                tensors = self._parse_others(tf.constant(payload))
-                found |= {path: as_array(one.numpy()) for path, one in zip(self._others, tensors)}
+            found = self._plain_values(divided, run) | self._other_values(divided.rest)
         except (DecodeError, tf.errors.InvalidArgumentError, zlib.error) as error:
             raise ValueError(getattr(error, "message", error)) from None
+        for number, (path, field) in enumerate(self._large.items(), len(self._tensors)):
+            if path in self._wanted:
+                found["steps", *path] = field.find(divided, number, container)
+
+        columns = {path[1:]: column for path, column in found.items() if path[0] == "steps"}
+        counts = np.array([count for _, count in columns.values()])
+        for record in np.flatnonzero((counts != counts[0]).any(axis=0))[:1]:
+            lengths = dict(zip(map(path_name, columns), counts[:, record].tolist()))
+            raise ValueError(f"its fields differ in length, {lengths}")
+        steps = nests.from_paths({path: values for path, (values, _) in columns.items()})
+        return Decoded(run.numbers, counts[0], steps, _metadata(found, len(run.numbers)))
+
+    def _plain_values(self, divided: Divided, run: Run) -> dict[Path, Column]:
+        def read(divided: Divided) -> dict[Path, Column]:
+            numbered = enumerate(self._tensors.items())
+            return {path: tensor.read(divided, number) for number, (path, tensor) in numbered}
+
+        try:
+            return read(divided)
+        except ValueError:  # Numbers need not be packed, but are once protobuf has written them.
+            parsed = map(tf.train.Example.FromString, map(bytes, run.payloads))
+            payloads = [example.SerializeToString() for example in parsed]
+        data, keys = b"".join(payloads), [tensor.key for tensor in self._tensors.values()]
+        return read(examples.divide(np.frombuffer(data, np.uint8), [*map(len, payloads)], 0, keys))
+
+    def _other_values(self, payloads: list[bytes]) -> dict[Path, Column]:
+        if not self._others:
+            return {}
+        found = {}
+        parsed = [self._parse_others(tf.constant(payload)) for payload in payloads]
+        for path, tensors in zip(self._others, zip(*parsed)):
+            arrays = [as_array(tensor.numpy()) for tensor in tensors]
+            if path[0] == "steps":
+                found[path] = np.concatenate(arrays), np.array(list(map(len, arrays)))
+            else:  # Each record's may have its own shape.
+                found[path] = np.fromiter(arrays, object), np.ones(len(arrays), np.int64)
         return found
 
     @functools.cached_property
@@ -82,6 +109,21 @@ class Decoder:
         # The function itself would warn of retracing once several datasets have been opened.
         function = tf.function(parse, autograph=False)
         return function.get_concrete_function(tf.TensorSpec([], tf.string))
+
+
+def _metadata(found: dict[Path, Column], records: int) -> list[Metadata]:
+    columns = {
+        path_name(path): list(map(_as_own_array, values))
+        for path, (values, _) in found.items()
+        if path[0] != "steps"
+    }
+    if not columns:
+        return [{}] * records
+    return [dict(zip(columns, values)) for values in zip(*columns.values())]
+
+
+def _as_own_array(value: Any) -> Array:
+    return np.array(value, object if type(value) is bytes else None)
 
 
 def _is_plain(feature: Any) -> bool:
@@ -102,29 +144,46 @@ class _Tensor(NamedTuple):
         spec = as_spec(Spec(feature.shape, np.dtype(feature.np_dtype)))
         return cls(path_name(path), spec, encoding_of(feature), path[0] == "steps")
 
-    def read(self, feature: Any) -> Array:
-        spec = self.spec
-        if self.encoding != "none":
-            kind, values = "bytes_list", self._unpacked(feature.bytes_list.value)
-        elif spec.is_text:
-            kind, values = "bytes_list", np.fromiter(feature.bytes_list.value, object)
-        elif spec.dtype.kind in "biu":
-            kind, values = "int64_list", np.fromiter(feature.int64_list.value, np.int64)
-        else:  # Serialised, the list ends with its values' own bytes.
-            kind, packed = "float_list", feature.float_list.SerializeToString()
-            count = len(feature.float_list.value)
-            values = np.frombuffer(packed, np.float32, count, len(packed) - 4 * count)
-        count, rest = divmod(len(values), spec.size)
-        is_counted = self.is_of_steps or len(values) == spec.size
-        if rest or not is_counted or feature.WhichOneof("kind") not in (kind, None):
+    def read(self, divided: Divided, number: int) -> Column:
+        spec, kind = self.spec, examples.BYTES_LIST
+        if self.encoding == "none" and not spec.is_text:
+            kind = examples.INT64_LIST if spec.dtype.kind in "biu" else examples.FLOAT_LIST
+        try:
+            spans, counts = divided.spans(number, kind, spec.size)
+            values = self._values(_joined(divided.data, spans), spans[:, 1] - spans[:, 0], kind)
+        except ValueError:
+            raise ValueError(f"field {self.key!r} is not {spec}") from None
+        counts, rest = np.divmod(counts, spec.size if spec.is_text else 1)
+        if rest.any() or not (self.is_of_steps or (counts == 1).all()):
             raise ValueError(f"field {self.key!r} is not {spec}")
-        shape = (count, *spec.shape) if self.is_of_steps else spec.shape
-        return values.astype(spec.dtype).reshape(shape)
+        return values.astype(spec.dtype, copy=False).reshape(-1, *spec.shape), counts
 
-    def _unpacked(self, parts: Sequence[bytes]) -> Array:
+    def _values(self, data: Array, lengths: Array, kind: int) -> Array:
+        """`data` has values of these lengths, one after another."""
         size = self.spec.nbytes
+        if kind == examples.FLOAT_LIST:
+            return data.view(np.float32)
+        if kind == examples.INT64_LIST:
+            data.flags.writeable = False
+            return examples.varints(data, len(lengths) * self.spec.size)
+        if self.encoding == "bytes" and (lengths == size).all():
+            return data.view(self.spec.dtype)
+        joined, ends = data.tobytes(), np.cumsum(lengths).tolist()
+        parts = [joined[start:stop] for start, stop in zip([0, *ends], ends)]
+        if self.encoding == "none":
+            return np.fromiter(parts, object, len(parts))
         if self.encoding == "zlib":
             parts = [zlib.decompressobj().decompress(part, size + 1) for part in parts]
-        if any(len(part) != size for part in parts):
-            raise ValueError(f"field {self.key!r} is not {self.spec}")
-        return np.frombuffer(b"".join(parts), self.spec.dtype)
+        if set(map(len, parts)) - {size}:
+            raise ValueError("a value has another size")
+        return np.frombuffer(bytearray().join(parts), self.spec.dtype)
+
+
+@long_kernel
+def _joined(data: Array, spans: Array) -> Array:
+    joined, at = np.empty((spans[:, 1] - spans[:, 0]).sum(), np.uint8), 0
+    for i in range(len(spans)):
+        size = spans[i, 1] - spans[i, 0]
+        copy(address(joined) + at, address(data) + spans[i, 0], size)
+        at += size
+    return joined

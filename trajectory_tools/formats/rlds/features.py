@@ -19,7 +19,7 @@ from trajectory_tools.schema.specs import Spec, as_spec
 from trajectory_tools.store import encoded
 
 Steps = dict[str, Any]
-"""The fields of one record's steps, as arrays `[T, ...]`."""
+"""The fields of some records' steps, as arrays `[T, ...]`."""
 
 FLAGS = ("is_first", "is_last", "is_terminal")
 STANDARD_FIELDS = {*FLAGS, "observation", "action", "reward", "discount"}

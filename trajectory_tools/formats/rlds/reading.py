@@ -8,26 +8,22 @@ import numpy as np
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import episode_export
 from trajectory_tools.formats.episode_export import Notes
-from trajectory_tools.formats.episodic import Episode, EpisodicSeries, Records
+from trajectory_tools.formats.episodic import Episodes, EpisodicSeries, Numbered, Records
 from trajectory_tools.formats.format import OURS, ReadOptions, load_json
 from trajectory_tools.formats.joined import joined
-from trajectory_tools.formats.rlds import DatasetInfo, shards, writing
-from trajectory_tools.formats.rlds.decoding import Decoder
+from trajectory_tools.formats.rlds import DatasetInfo, restoring, shards
+from trajectory_tools.formats.rlds.decoding import Decoded, Decoder
 from trajectory_tools.formats.rlds.features import FLAGS, STANDARD_FIELDS, Features, Steps
 from trajectory_tools.formats.rlds.split import Split
-from trajectory_tools.formats.rlds.steps import (
-    LastSteps,
-    episodes_in,
-    rows_of,
-)
+from trajectory_tools.formats.rlds.steps import LastSteps, episode_ends, rows_of
 from trajectory_tools.formats.series import OUTLINE, Series
 from trajectory_tools.schema import nests
-from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path
 from trajectory_tools.schema.rows import LONE_AGENT
 from trajectory_tools.schema.specs import Array, Layout
 
-Convert = Callable[[Steps, Metadata], list[Episode]]
+Convert = Callable[[Steps, Array, Array], tuple[list[Array], Array]]
+"""From steps, their episodes' ends and which of those share a record, to leaves and flags."""
 
 
 def read(folder: str, options: ReadOptions) -> tuple[Hashable, Series]:
@@ -59,15 +55,16 @@ def _series(
     options: ReadOptions,
 ) -> Series:
     no_steps = {path: spec.zeros((0,)) for path, spec in features.specs.items()}
-    layout = Layout.of(rows_of(nests.from_paths(no_steps), ends_on_action=True)[0])
+    layout = Layout.of(rows_of(nests.from_paths(no_steps), np.zeros(0, int), np.zeros(0, bool))[0])
     split.check_claimed_sizes(layout.row_bytes)
 
     def records_of(wanted: Layout, fields: list[Path], convert: Convert) -> Records:
         decode = Decoder(features, fields, with_metadata=True)
 
-        def read_group(group: range) -> Iterator[list[Episode]]:
-            for steps, metadata in split.decoded(group, is_wanted, decode):
-                yield convert(steps, metadata) if steps else []
+        def read_group(group: range) -> Iterator[Numbered]:
+            for decoded in split.decoded(group, is_wanted, decode):
+                if decoded.counts.any():
+                    yield _episodes(decoded, convert)
 
         return Records(wanted, read_group)
 
@@ -76,7 +73,8 @@ def _series(
     if notes is not None and exported is not None:
         layout, outline = exported, None
         places = episode_export.places(layout, STANDARD_FIELDS)
-        whole = records_of(layout, list(features.specs), functools.partial(_ours, layout, places))
+        restore = functools.partial(restoring.rows, layout, places)
+        whole = records_of(layout, list(features.specs), restore)
         if [group for stream in notes.streams or () for group in stream] == split.groups:
             streams, cut_streams = notes.streams or [], notes.cut_streams
     else:
@@ -110,18 +108,19 @@ def _place_of(path: Path) -> Path:
     return path[1:] if path[0] == "policy_info" else path
 
 
-def _theirs(layout: Layout, last_steps: LastSteps, steps: Steps, found: Metadata) -> list[Episode]:
-    episodes = []
-    for part in episodes_in(steps):
-        rows, flags = rows_of(part, last_steps.acts(part))
-        leaves = [nests.value_at(rows, path) for path in layout.paths]
-        episodes.append(Episode(leaves, flags, writing.restored_metadata(found)))
-    return episodes
+def _episodes(decoded: Decoded, convert: Convert) -> Numbered:
+    ends = episode_ends(decoded.steps, decoded.counts)
+    records = np.searchsorted(np.cumsum(decoded.counts), ends)
+    leaves, flags = convert(decoded.steps, ends, np.bincount(records)[records] > 1)
+    metadata = [restoring.metadata_of(decoded.metadata[record]) for record in records.tolist()]
+    return decoded.numbers.start + records, Episodes(leaves, flags, ends, metadata)
 
 
-def _ours(layout: Layout, places: dict[int, Path], steps: Steps, found: Metadata) -> list[Episode]:
-    parts = episodes_in(steps)
-    return [writing.restored(layout, places, part, found, len(parts) > 1) for part in parts]
+def _theirs(
+    layout: Layout, last_steps: LastSteps, steps: Steps, ends: Array, _: Array
+) -> tuple[list[Array], Array]:
+    rows, flags = rows_of(steps, ends, last_steps.act(steps, ends))
+    return [nests.value_at(rows, path) for path in layout.paths], flags
 
 
 def _exported_layout(notes: Notes, described: Layout, features: Features) -> Layout | None:

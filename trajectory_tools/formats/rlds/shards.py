@@ -17,10 +17,20 @@ _MOST_EPISODES = 100_000_000
 SALVAGE = "Copy it again, or pass salvage=True to leave out what is damaged."
 
 
-class Record(NamedTuple):
-    number: int  # Within its split.
-    position: int  # In its file.
-    payload: Array  # Of bytes.
+class Run(NamedTuple):
+    """Consecutive records of one file."""
+
+    numbers: range  # Within their split.
+    position: int  # Of the first, in the file.
+    payloads: list[Array]  # Of bytes.
+
+    def take(self, start: int, stop: int) -> "Run":
+        skipped = sum(map(len, self.payloads[:start])) + start * records.FRAME_BYTES
+        return Run(self.numbers[start:stop], self.position + skipped, self.payloads[start:stop])
+
+    def where(self, is_kept: Array) -> list["Run"]:
+        edges = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).tolist()
+        return list(map(self.take, edges[::2], edges[1::2]))
 
 
 class Shard:
@@ -30,8 +40,8 @@ class Shard:
         if self.exists:
             self._check = episodic.unchanged(path)
 
-    def records(self, salvage: bool) -> Iterator[Record]:
-        """With `salvage`, those that are sound."""
+    def runs(self, salvage: bool) -> Iterator[Run]:
+        """A few megabytes at a time. With `salvage`, of the records that are sound."""
         if not self.exists:
             return
         self._check()
@@ -40,12 +50,14 @@ class Shard:
             for chunk in records.chunks(self.path, len(self.numbers)):
                 self._check()
                 payloads, are_sound = chunk.checked()
-                for payload, is_sound in zip(payloads, are_sound):
-                    if is_sound:
-                        yield Record(number, position, payload)
-                    elif not salvage:
-                        raise records.DamagedFile(self.path, number - self.numbers.start, "")
-                    number, position = number + 1, position + len(payload) + records.FRAME_BYTES
+                run = Run(range(number, number + len(payloads)), position, payloads)
+                if not salvage and not are_sound.all():
+                    good = int(are_sound.argmin())
+                    yield from run.where(np.arange(len(payloads)) < good)
+                    raise records.DamagedFile(self.path, number + good - self.numbers.start, "")
+                yield from run.where(are_sound)
+                number = run.numbers.stop
+                position += sum(map(len, payloads)) + len(payloads) * records.FRAME_BYTES
         except records.DamagedFile as error:
             if not salvage:
                 good = f"{error.good:,} of its {len(self.numbers):,} episodes"

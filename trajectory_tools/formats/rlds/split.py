@@ -4,27 +4,27 @@ import collections
 import functools
 import threading
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from trajectory_tools.disk import filesystem, ranges
 from trajectory_tools.formats import cache
 from trajectory_tools.formats.rlds import DatasetInfo, shards
-from trajectory_tools.formats.rlds.decoding import Decoder
-from trajectory_tools.formats.rlds.features import STANDARD_FIELDS, Features, Steps
-from trajectory_tools.formats.rlds.shards import Record
-from trajectory_tools.formats.rlds.steps import episodes_in, length, signs_of
+from trajectory_tools.formats.rlds.decoding import Decoded, Decoder
+from trajectory_tools.formats.rlds.features import STANDARD_FIELDS, Features
+from trajectory_tools.formats.rlds.shards import Run, Shard
+from trajectory_tools.formats.rlds.steps import episode_ends, signs_of
 from trajectory_tools.formats.tfrecord.byte_ranges import ByteRanges
 from trajectory_tools.schema import episode_ids, nests
 from trajectory_tools.schema.display import counted
-from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path
 from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store import encoded
 from trajectory_tools.store.helper import cores, on_all_cores
 
+T = TypeVar("T")
 _DAMAGED = -1
 
 
@@ -70,44 +70,33 @@ class Split:
 
     def _survey(self, fields: list[Path], size: int) -> Survey:
         decode, specs = Decoder(self._features, fields, self._salvage), self._features.specs
-        counts = [_DAMAGED] * self.groups[-1].stop
+        counts = np.full(self.groups[-1].stop, _DAMAGED)
         totals, lock = collections.Counter[str](), threading.Lock()
 
-        def look_at(record: Record, container: int) -> None:
-            steps, _ = decode(record, container)
-            found = collections.Counter[str]()
-            for path, leaf in nests.walk(steps):
+        def look_at(run: Run, container: int) -> None:
+            decoded = decode(run, container)
+            found = signs_of(decoded.steps, episode_ends(decoded.steps, decoded.counts))
+            for path, leaf in nests.walk(decoded.steps):
                 if path in self.containers:
                     self._try_decoding(path, leaf)
                 elif specs[path].is_text:
                     found["text"] += text_bytes(leaf)
-            for episode in episodes_in(steps):
-                found.update(signs_of(episode))
-            if record.number == 0:
-                found["fingerprint"] = ranges.checksum(record.payload)
-            counts[record.number] = length(steps)
+            if run.numbers.start == 0:
+                found["fingerprint"] = ranges.checksum(run.payloads[0])
+            counts[run.numbers.start : run.numbers.stop] = decoded.counts
             with lock:
                 totals.update(found)
-                advance(len(record.payload))
+                advance(sum(map(len, run.payloads)))
 
         def go_through(container: int) -> None:
-            shard = self._shards[container]
-            for record in shard.records(self._salvage):
-                try:
-                    look_at(record, container)
-                except ValueError as error:
-                    if not self._salvage:
-                        raise _misfit(shard, record, error) from None
+            shard, look = self._shards[container], functools.partial(look_at, container=container)
+            for run in shard.runs(self._salvage):
+                _fitting(look, shard, run, self._salvage)
 
         with cache.progress("Counting steps", size, "B") as advance:
-            tasks = [functools.partial(go_through, number) for number in range(len(self._shards))]
-            if self._features.large_fields():
-                on_all_cores(tasks)
-            else:  # Small records keep Python busy, so threads would only wait for each other.
-                for task in tasks:
-                    task()
+            on_all_cores(functools.partial(go_through, i) for i in range(len(self._shards)))
         text, fingerprint = totals.pop("text", 0), totals.pop("fingerprint", 0)
-        return Survey(counts, text, dict(totals), fingerprint)
+        return Survey(counts.tolist(), text, dict(totals), fingerprint)
 
     def _try_decoding(self, path: Path, values: Array) -> None:
         for start in range(0, len(values), cores()) if self._salvage else ():
@@ -118,40 +107,41 @@ class Split:
         """Tests a claim that is larger than the files, before memory is set aside for it."""
         container = next(i for i, group in enumerate(self.groups) if self.is_sound[group].any())
         shard = self._shards[container]
-        if row_bytes * len(shard.numbers) > filesystem.size(shard.path) and not self._salvage:
-            record = next(shard.records(salvage=False))
-            try:
-                steps, _ = Decoder(self._features, list(self._features.specs), False)(record, 0)
-                for path, containers in self.containers.items():
-                    first = nests.value_at(steps, path)[:1]
-                    encoded.decoded(containers[container:], first, self._features.specs[path])
-            except ValueError as error:
-                raise _misfit(shard, record, error) from None
 
-    def decoded(
-        self, group: range, is_wanted: Array, decode: Decoder
-    ) -> Iterator[tuple[Steps, Metadata]]:
-        """A group's records, of which those that are not wanted have no steps."""
+        def decode_a_step(run: Run) -> None:
+            steps = Decoder(self._features, list(self._features.specs), False)(run, 0).steps
+            for path, containers in self.containers.items():
+                first = nests.value_at(steps, path)[:1]
+                encoded.decoded(containers[container:], first, self._features.specs[path])
+
+        if row_bytes * len(shard.numbers) > filesystem.size(shard.path) and not self._salvage:
+            _fitting(decode_a_step, shard, next(shard.runs(salvage=False)).take(0, 1))
+
+    def decoded(self, group: range, is_wanted: Array, decode: Decoder) -> Iterator[Decoded]:
+        """Those of a group's records that are wanted."""
         container = self._containers_by_group[group]
-        shard = self._shards[container]
-        following = group.start
-        for record in shard.records(self._salvage):
-            if is_wanted[record.number]:
-                try:
-                    found = decode(record, container)
-                except ValueError as error:
-                    raise _misfit(shard, record, error) from None
-                yield from [({}, {})] * (record.number - following)
-                yield found
-                following = record.number + 1
+        shard, read = self._shards[container], functools.partial(decode, container=container)
+        for run in shard.runs(self._salvage):
+            for part in run.where(is_wanted[run.numbers.start : run.numbers.stop]):
+                yield from _fitting(read, shard, part)
 
     @functools.cached_property
     def _containers_by_group(self) -> dict[range, int]:
         return {group: number for number, group in enumerate(self.groups)}
 
 
-def _misfit(shard: shards.Shard, record: Record, error: ValueError) -> ValueError:
-    return ValueError(
-        f"{shard.path} does not fit features.json: in episode {record.number:,}, {error}. "
-        "salvage=True leaves out such episodes."
-    )
+def _fitting(read: Callable[[Run], T], shard: Shard, run: Run, salvage: bool = False) -> list[T]:
+    """What `read` gives for a run, or else for its halves, until the record at fault is found."""
+    count = len(run.numbers)
+    try:
+        return [read(run)]
+    except ValueError as error:
+        if count == 1 and salvage:
+            return []
+        if count == 1:
+            raise ValueError(
+                f"{shard.path} does not fit features.json: in episode {run.numbers[0]:,}, {error}. "
+                "salvage=True leaves out such episodes."
+            ) from None
+    halves = run.take(0, count // 2), run.take(count // 2, count)
+    return [found for half in halves for found in _fitting(read, shard, half, salvage)]
