@@ -10,7 +10,7 @@ import trajectory_tools as tt
 from benchmarks import data, files, reading
 from benchmarks.data import Workload
 from benchmarks.ours.buffers import filled, trajectory
-from benchmarks.work import Delivery, Work, rate, whole_jobs
+from benchmarks.work import Work, rate, whole_jobs
 from trajectory_tools import datasets
 
 EPISODES_PER_SHARD = 5

@@ -13,12 +13,12 @@ from minari.dataset.minari_storage import MinariStorage
 import trajectory_tools as tt
 from tests import twin
 from tests.their_files import their_rlds
-from trajectory_tools.store.episodes import EpisodeTable
 from tests.twin import FIRST, LAST, MID, assert_same
 from trajectory_tools import datasets
 from trajectory_tools.formats.tfrecord import records
 from trajectory_tools.schema.rows import ACTS
 from trajectory_tools.sources.source import Part
+from trajectory_tools.store.episodes import EpisodeTable
 
 pytestmark = pytest.mark.slow
 

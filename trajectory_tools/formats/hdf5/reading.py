@@ -31,7 +31,8 @@ def has_known_layout(path: str) -> bool:
 
 def read(files: list[str], options: ReadOptions) -> Contents:
     faults = Faults(options.salvage)
-    surveys = [one for path in files if (one := _survey(path, options, faults)) and one.tables]
+    found = (_survey(path, len(files), options, faults) for path in files)
+    surveys = [survey for survey in found if survey and survey.tables]
     shown = files[0] if len(files) == 1 else f"{files[0]} (one of {len(files):,} files)"
     if not surveys:
         split = "" if options.split is None else f"the split {options.split!r} of "
@@ -59,10 +60,10 @@ def read(files: list[str], options: ReadOptions) -> Contents:
     return Contents({LONE_AGENT: joined(parts)}, surveys[0].metadata if len(files) == 1 else {})
 
 
-def _survey(path: str, options: ReadOptions, faults: Faults) -> Survey | None:
+def _survey(path: str, among: int, options: ReadOptions, faults: Faults) -> Survey | None:
     if paths.is_url(path):
         raise ValueError(f"HDF5 is read from local files only, found {path}. Copy it first.")
-    source = Source(path)
+    source = Source(path, among)
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(source.opened())

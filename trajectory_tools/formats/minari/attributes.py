@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from trajectory_tools.formats.format import OURS
+from trajectory_tools.formats.minari.storage import BOOKKEEPING
 from trajectory_tools.schema import metadata, nests
 from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.specs import TEXT, Array
 
-_BOOKKEEPING = ("id", "total_steps")
 _MOST_BYTES = 16 << 10  # HDF5 refuses an attribute of 64 KiB.
 
 
@@ -18,7 +18,7 @@ def read(attributes: dict[str, Any]) -> Metadata:
     """What Minari shows wins over our string of the values that it has no room for."""
     values = dict(metadata.from_json(attributes[OURS])) if OURS in attributes else {}
     for path, value in nests.walk(attributes, lists_are_leaves=True):
-        if path[0] not in (*_BOOKKEEPING, OURS):
+        if path[0] not in (*BOOKKEEPING, OURS):
             with contextlib.suppress(ValueError):  # Such as a list of dicts, in Arrow's JSON.
                 values |= metadata.flattened({nests.path_name(path): value})
     return values
@@ -39,7 +39,7 @@ def of(values: Metadata) -> dict[str, Any]:
 
 def _fits(name: str, array: Array) -> bool:
     keys = name.split("/")
-    if not all(keys) or not name.isprintable() or keys[0] in (*_BOOKKEEPING, OURS):
+    if not all(keys) or not name.isprintable() or keys[0] in (*BOOKKEEPING, OURS):
         return False
     if keys[0] == "seed":  # Minari makes it an int.
         return name == "seed" and array.shape == () and array.dtype == np.int64

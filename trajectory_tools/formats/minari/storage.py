@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,9 @@ from trajectory_tools.formats.hdf5 import arrays
 from trajectory_tools.formats.hdf5.arrays import Source, Stored
 from trajectory_tools.schema.nests import Path
 from trajectory_tools.schema.specs import Array
+
+_DESCRIPTION_BYTES = 512
+BOOKKEEPING = ("id", "total_steps")
 
 
 class StoredEpisode(abc.ABC):
@@ -42,10 +46,10 @@ class Hdf5Storage(Storage):
     def __init__(self, path: str) -> None:
         self._source = Source(path)
         self.path, self.check = path, self._source.check
+        self._found: dict[int, dict[Path, Stored]] = {}  # As many as the source has room for.
 
     def place(self, path: Path) -> Path:
-        keys = [f"_index_{key}" if isinstance(key, int) else key for key in path]
-        return tuple("/".join(keys).split("/"))
+        return _place(path)
 
     def numbers(self) -> list[int]:
         try:
@@ -59,19 +63,34 @@ class Hdf5Storage(Storage):
     @contextlib.contextmanager
     def opened(self) -> Iterator[Callable[[int], StoredEpisode]]:
         with self._source.opened() as file:
-            yield lambda number: _Hdf5Episode(self._source, file, f"episode_{number}")
+            yield lambda number: _Hdf5Episode(file, number, self._arrays(file, number))
+
+    def _arrays(self, file: Any, number: int) -> dict[Path, Stored]:
+        if (found := self._found.get(number)) is None:
+            found = self._source.arrays(file, f"episode_{number}")
+            if self._source.room > 0:
+                self._source.room -= len(found) * _DESCRIPTION_BYTES
+                self._found[number] = found
+        return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(path: Path) -> Path:
+    keys = [f"_index_{key}" if isinstance(key, int) else key for key in path]
+    return tuple("/".join(keys).split("/"))
 
 
 class _Hdf5Episode(StoredEpisode):
-    def __init__(self, source: Source, file: Any, name: str) -> None:
-        self._file, self._name = file, name
-        self.arrays = source.arrays(file, name)
+    def __init__(self, file: Any, number: int, found: dict[Path, Stored]) -> None:
+        self._file, self._name, self.arrays = file, f"episode_{number}", found
 
     def read(self, place: Path) -> Array:
         return arrays.read(self._file, self.arrays[place])
 
     def attributes(self) -> dict[str, Any]:
-        found = dict(arrays.group_at(self._file, self._name).attrs)
+        group = arrays.group_at(self._file, self._name)
+        names = [name for name in arrays.attribute_names(group.id) if name not in BOOKKEEPING]
+        found = {name: group.attrs[name] for name in names}
         if "seed" in found:
             with contextlib.suppress(TypeError, ValueError):
                 found["seed"] = int(found["seed"])

@@ -9,10 +9,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import h5py
 import minari
 import numpy as np
 from gymnasium import spaces
-from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
 from trajectory_tools.disk import paths
@@ -20,8 +20,9 @@ from trajectory_tools.formats import episode_export, episodic
 from trajectory_tools.formats.episode_export import Export
 from trajectory_tools.formats.episodic import Episode, Episodes
 from trajectory_tools.formats.format import OURS, Format, WriteRequest
-from trajectory_tools.formats.minari import attributes, namespaces
+from trajectory_tools.formats.minari import HDF5_FILE, attributes, episode_file, namespaces
 from trajectory_tools.schema import nests
+from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path, path_name
 from trajectory_tools.schema.rows import ACTS, label
 from trajectory_tools.schema.specs import Array, Layout, Spec, as_array
@@ -149,9 +150,10 @@ def _plain(nest: Any, leaf: Callable[[Any], Any], mapping: Any, sequence: Any) -
 
 
 def _values(leaf: Array) -> Any:
-    if leaf.dtype != object:
+    """An array of strings is a tuple of its columns."""
+    if leaf.dtype != object or leaf.ndim == 1:
         return leaf
-    return tuple(map(_values, leaf.swapaxes(0, 1))) if leaf.ndim > 1 else [t.decode() for t in leaf]
+    return tuple(map(_values, leaf.swapaxes(0, 1)))
 
 
 def _space(spec: Spec, text: Any) -> Any:
@@ -212,17 +214,19 @@ def _write(export: Export, folder: str) -> None:
     ]
     data = os.path.join(export.directory, "data")
     storage = MinariStorage.new(data, *both, data_format="hdf5", jpeg_encoding=False)
-    by_episode: list[dict[str, Any]] = []
-    storage.update_episodes(_buffers(export, by_episode))
-    if any(by_episode):
-        storage.update_episode_metadata(by_episode)
+    totals = {"total_episodes": 0, "total_steps": 0}
+    with h5py.File(os.path.join(data, HDF5_FILE), "w", track_order=True) as file:
+        for number, (members, metadata) in enumerate(_episodes(export)):
+            episode_file.add_episode(file, number, members, attributes.of(metadata))
+            totals["total_episodes"] += 1
+            totals["total_steps"] += len(members["rewards"])
     name = namespaces.dataset_id(folder)
     notes = {"dataset_id": name, "minari_version": minari.__version__, OURS: export.notes()}
-    storage.update_metadata(notes)
+    storage.update_metadata(notes | totals | {"dataset_size": storage.get_size()})
 
 
-def _buffers(export: Export, by_episode: list[dict[str, Any]]) -> Iterator[Any]:
-    """Also adds the attributes of each episode to the list."""
+def _episodes(export: Export) -> Iterator[tuple[dict[str, Any], Metadata]]:
+    """Each one's arrays, and its metadata."""
     layout, places = export.layout, _places(export.layout)
     hidden: collections.Counter[str] = collections.Counter()
 
@@ -238,7 +242,6 @@ def _buffers(export: Export, by_episode: list[dict[str, Any]]) -> Iterator[Any]:
 
     for episode in (one for episodes, _ in export.batches(fit) for one in episodes.each()):
         leaves, flags, metadata = episode
-        by_episode.append(attributes.of(metadata))
         if terminates_on_action(episode):  # Nothing bootstraps from the repeated observation.
             leaves = [np.concatenate([leaf, leaf[-1:]]) for leaf in leaves]
             flags = np.append(flags, np.uint8(0))
@@ -248,14 +251,15 @@ def _buffers(export: Export, by_episode: list[dict[str, Any]]) -> Iterator[Any]:
         truncations = np.zeros_like(terminations)
         truncations[-1] = not terminations[-1]
         infos = {place[1:]: leaves[i] for i, place in places.items() if place[0] == "infos"}
-        yield EpisodeBuffer(
-            observations=_plain(rows.observation, _values, dict, tuple),
-            actions=_plain(rows.action, lambda leaf: _values(leaf[:-1]), dict, tuple),
-            rewards=rows.reward[:-1],
-            terminations=terminations,
-            truncations=truncations,
-            infos=nests.from_paths(infos | {(OURS, "flags"): flags}),
-        )
+        members = {
+            "observations": _plain(rows.observation, _values, dict, tuple),
+            "actions": _plain(rows.action, lambda leaf: _values(leaf[:-1]), dict, tuple),
+            "rewards": rows.reward[:-1],
+            "terminations": terminations,
+            "truncations": truncations,
+            "infos": nests.from_paths(infos | {(OURS, "flags"): flags}),
+        }
+        yield members, metadata
     if told := "; ".join(f"{count:,} {what}" for what, count in sorted(hidden.items())):
         message = f'in the Minari export, {told}. format="rlds" holds every row as a step.'
         warnings.warn(label(export.agent) + message, stacklevel=2)

@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 import tensorflow_datasets as tfds
-from google.protobuf.message import DecodeError
 
 from trajectory_tools.formats.rlds.features import Features, Steps, encoding_of
 from trajectory_tools.formats.rlds.shards import Run
 from trajectory_tools.formats.tfrecord import examples
 from trajectory_tools.formats.tfrecord.examples import Divided
+from trajectory_tools.formats.tfrecord.records import Payloads
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.metadata import Metadata
 from trajectory_tools.schema.nests import Path, path_name
 from trajectory_tools.schema.specs import Array, Spec, as_array, as_spec
-from trajectory_tools.store.native import address, copy, long_kernel
 
 Column = tuple[Array, Array]
 """One field's values in several records, and how many each has."""
@@ -46,15 +45,16 @@ class Decoder:
             path: _Tensor.of(path, feature) for path, feature in small.items() if _is_plain(feature)
         }
         self._others = {path: small[path] for path in small if path not in self._tensors}
+        located = (*self._tensors.values(), *self._large.values())
+        self._keys = examples.Keys.of([one.key for one in located])
 
     def __call__(self, run: Run, container: int) -> Decoded:
-        keys = [one.key for one in (*self._tensors.values(), *self._large.values())]
-        data = run.payloads[0] if len(run.payloads) == 1 else np.concatenate(run.payloads)
-        data.flags.writeable = False  # One kind of array is compiled for.
-        divided = examples.divide(data, list(map(len, run.payloads)), run.position, keys)
+        divided, found = examples.locate(run.payloads, self._keys), {}
         try:
-            found = self._plain_values(divided, run) | self._other_values(divided.rest)
-        except (DecodeError, tf.errors.InvalidArgumentError, zlib.error) as error:
+            for number, (path, tensor) in enumerate(self._tensors.items()):
+                found[path] = tensor.read(divided, number)
+            found |= self._other_values(run.payloads)
+        except (tf.errors.InvalidArgumentError, zlib.error) as error:
             raise ValueError(getattr(error, "message", error)) from None
         for number, (path, field) in enumerate(self._large.items(), len(self._tensors)):
             if path in self._wanted:
@@ -68,24 +68,11 @@ class Decoder:
         steps = nests.from_paths({path: values for path, (values, _) in columns.items()})
         return Decoded(run.numbers, counts[0], steps, _metadata(found, len(run.numbers)))
 
-    def _plain_values(self, divided: Divided, run: Run) -> dict[Path, Column]:
-        def read(divided: Divided) -> dict[Path, Column]:
-            numbered = enumerate(self._tensors.items())
-            return {path: tensor.read(divided, number) for number, (path, tensor) in numbered}
-
-        try:
-            return read(divided)
-        except ValueError:  # Numbers need not be packed, but are once protobuf has written them.
-            parsed = map(tf.train.Example.FromString, map(bytes, run.payloads))
-            payloads = [example.SerializeToString() for example in parsed]
-        data, keys = b"".join(payloads), [tensor.key for tensor in self._tensors.values()]
-        return read(examples.divide(np.frombuffer(data, np.uint8), [*map(len, payloads)], 0, keys))
-
-    def _other_values(self, payloads: list[bytes]) -> dict[Path, Column]:
+    def _other_values(self, payloads: Payloads) -> dict[Path, Column]:
         if not self._others:
             return {}
         found = {}
-        parsed = [self._parse_others(tf.constant(payload)) for payload in payloads]
+        parsed = [self._parse_others(tf.constant(one.tobytes())) for one in payloads.arrays()]
         for path, tensors in zip(self._others, zip(*parsed)):
             arrays = [as_array(tensor.numpy()) for tensor in tensors]
             if path[0] == "steps":
@@ -145,45 +132,36 @@ class _Tensor(NamedTuple):
         return cls(path_name(path), spec, encoding_of(feature), path[0] == "steps")
 
     def read(self, divided: Divided, number: int) -> Column:
-        spec, kind = self.spec, examples.BYTES_LIST
-        if self.encoding == "none" and not spec.is_text:
-            kind = examples.INT64_LIST if spec.dtype.kind in "biu" else examples.FLOAT_LIST
+        spec = self.spec
         try:
-            spans, counts = divided.spans(number, kind, spec.size)
-            values = self._values(_joined(divided.data, spans), spans[:, 1] - spans[:, 0], kind)
+            values, sizes = self._flat(divided, number)
+            counts, rest = np.divmod(sizes, spec.size)
+            if rest.any() or not (self.is_of_steps or (counts == 1).all()):
+                raise ValueError("it has another number of values")
         except ValueError:
             raise ValueError(f"field {self.key!r} is not {spec}") from None
-        counts, rest = np.divmod(counts, spec.size if spec.is_text else 1)
-        if rest.any() or not (self.is_of_steps or (counts == 1).all()):
-            raise ValueError(f"field {self.key!r} is not {spec}")
         return values.astype(spec.dtype, copy=False).reshape(-1, *spec.shape), counts
 
-    def _values(self, data: Array, lengths: Array, kind: int) -> Array:
-        """`data` has values of these lengths, one after another."""
-        size = self.spec.nbytes
-        if kind == examples.FLOAT_LIST:
-            return data.view(np.float32)
-        if kind == examples.INT64_LIST:
-            data.flags.writeable = False
-            return examples.varints(data, len(lengths) * self.spec.size)
-        if self.encoding == "bytes" and (lengths == size).all():
-            return data.view(self.spec.dtype)
-        joined, ends = data.tobytes(), np.cumsum(lengths).tolist()
-        parts = [joined[start:stop] for start, stop in zip([0, *ends], ends)]
-        if self.encoding == "none":
-            return np.fromiter(parts, object, len(parts))
+    def _flat(self, divided: Divided, number: int) -> Column:
+        """Its numbers or strings."""
+        spec = self.spec
         if self.encoding == "zlib":
-            parts = [zlib.decompressobj().decompress(part, size + 1) for part in parts]
-        if set(map(len, parts)) - {size}:
-            raise ValueError("a value has another size")
-        return np.frombuffer(bytearray().join(parts), self.spec.dtype)
-
-
-@long_kernel
-def _joined(data: Array, spans: Array) -> Array:
-    joined, at = np.empty((spans[:, 1] - spans[:, 0]).sum(), np.uint8), 0
-    for i in range(len(spans)):
-        size = spans[i, 1] - spans[i, 0]
-        copy(address(joined) + at, address(data) + spans[i, 0], size)
-        at += size
-    return joined
+            parts, counts = divided.strings(number)
+            parts = [zlib.decompressobj().decompress(part, spec.nbytes + 1) for part in parts]
+            if set(map(len, parts)) - {spec.nbytes}:
+                raise ValueError("a value has another size")
+            return np.frombuffer(bytearray().join(parts), spec.dtype), counts * spec.size
+        if spec.is_text and self.encoding == "none":
+            parts, counts = divided.strings(number)
+            return np.fromiter(parts, object, len(parts)), counts
+        dtype: np.dtype[Any]
+        if self.encoding == "bytes":
+            kind, dtype = examples.BYTES_LIST, spec.dtype
+        elif spec.dtype.kind in "biu":
+            kind, dtype = examples.INT64_LIST, np.dtype(np.int64)
+        else:
+            kind, dtype = examples.FLOAT_LIST, np.dtype(np.float32)
+        data, sizes = examples.joined(divided.data, divided.features[number], kind, spec.nbytes)
+        if (sizes % dtype.itemsize).any():
+            raise ValueError("a number is cut short")
+        return np.frombuffer(data, dtype), sizes // dtype.itemsize

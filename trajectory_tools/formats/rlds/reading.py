@@ -112,7 +112,9 @@ def _episodes(decoded: Decoded, convert: Convert) -> Numbered:
     ends = episode_ends(decoded.steps, decoded.counts)
     records = np.searchsorted(np.cumsum(decoded.counts), ends)
     leaves, flags = convert(decoded.steps, ends, np.bincount(records)[records] > 1)
-    metadata = [restoring.metadata_of(decoded.metadata[record]) for record in records.tolist()]
+    metadata = list(map(decoded.metadata.__getitem__, records.tolist()))
+    if OURS in metadata[0]:
+        metadata = list(map(restoring.metadata_of, metadata))
     return decoded.numbers.start + records, Episodes(leaves, flags, ends, metadata)
 
 

@@ -15,8 +15,6 @@ from trajectory_tools.schema.specs import Array, Layout
 
 def metadata_of(found: Metadata) -> Metadata:
     """Fields that other programs see win over our string of them all."""
-    if OURS not in found:
-        return found
     visible = {name: value for name, value in found.items() if name != OURS}
     return {**metadata.from_json(found[OURS].item()), **visible}
 

@@ -11,6 +11,7 @@ from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import episodic
 from trajectory_tools.formats.rlds import TEMPLATE, DatasetInfo, writing
 from trajectory_tools.formats.tfrecord import records
+from trajectory_tools.formats.tfrecord.records import Payloads
 from trajectory_tools.schema.specs import Array
 
 _MOST_EPISODES = 100_000_000
@@ -21,12 +22,11 @@ class Run(NamedTuple):
     """Consecutive records of one file."""
 
     numbers: range  # Within their split.
-    position: int  # Of the first, in the file.
-    payloads: list[Array]  # Of bytes.
+    payloads: Payloads
 
     def take(self, start: int, stop: int) -> "Run":
-        skipped = sum(map(len, self.payloads[:start])) + start * records.FRAME_BYTES
-        return Run(self.numbers[start:stop], self.position + skipped, self.payloads[start:stop])
+        starts, ends = self.payloads.starts[start:stop], self.payloads.ends[start:stop]
+        return Run(self.numbers[start:stop], self.payloads._replace(starts=starts, ends=ends))
 
     def where(self, is_kept: Array) -> list["Run"]:
         edges = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).tolist()
@@ -49,19 +49,28 @@ class Shard:
         try:
             for chunk in records.chunks(self.path, len(self.numbers)):
                 self._check()
-                payloads, are_sound = chunk.checked()
-                run = Run(range(number, number + len(payloads)), position, payloads)
-                if not salvage and not are_sound.all():
-                    good = int(are_sound.argmin())
-                    yield from run.where(np.arange(len(payloads)) < good)
-                    raise records.DamagedFile(self.path, number + good - self.numbers.start, "")
-                yield from run.where(are_sound)
-                number = run.numbers.stop
-                position += sum(map(len, payloads)) + len(payloads) * records.FRAME_BYTES
+                numbers = range(number, number + chunk.count)
+                try:
+                    yield from [Run(numbers, payloads) for payloads in chunk.payloads()]
+                except records.DamagedFile:
+                    if not salvage:
+                        raise
+                    yield from _sound_records(chunk, numbers, position)
+                number, position = numbers.stop, position + chunk.used
         except records.DamagedFile as error:
             if not salvage:
                 good = f"{error.good:,} of its {len(self.numbers):,} episodes"
                 raise ValueError(f"{self.path} is damaged after {good}. {SALVAGE}") from None
+
+
+def _sound_records(chunk: records.Chunk, numbers: range, position: int) -> Iterator[Run]:
+    for number, data, is_sound in zip(numbers, *chunk.checked()):
+        if is_sound:
+            edges = np.array([0]), np.array([len(data)])
+            yield Run(
+                range(number, number + 1), Payloads(data, *edges, position + records.HEADER_BYTES)
+            )
+        position += len(data) + records.FRAME_BYTES
 
 
 def _counts(info: DatasetInfo, split: str) -> list[int]:

@@ -82,11 +82,11 @@ class Split:
                 elif specs[path].is_text:
                     found["text"] += text_bytes(leaf)
             if run.numbers.start == 0:
-                found["fingerprint"] = ranges.checksum(run.payloads[0])
+                found["fingerprint"] = ranges.checksum(run.payloads.first(1).arrays()[0])
             counts[run.numbers.start : run.numbers.stop] = decoded.counts
             with lock:
                 totals.update(found)
-                advance(sum(map(len, run.payloads)))
+                advance(int(run.payloads.ends[-1] - run.payloads.starts[0]))
 
         def go_through(container: int) -> None:
             shard, look = self._shards[container], functools.partial(look_at, container=container)

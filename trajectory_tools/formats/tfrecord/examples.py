@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajectory_tools.formats.tfrecord.records import FRAME_BYTES, HEADER_BYTES, Payloads
+from trajectory_tools.formats.tfrecord.records import Payloads
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store import encoded
 from trajectory_tools.store.native import address, byte_at, copy, inline, long_kernel
@@ -26,7 +26,6 @@ class Divided(NamedTuple):
     data: Array  # The bytes of all the payloads.
     features: Array  # [names, records, 2]: where each feature starts and stops in `data`.
     shifts: Array  # From a place in `data` to the same in the file, for each record.
-    rest: Sequence[bytes] = ()  # The records without those features, if they were cut out.
 
     def values(self, name: int, kind: int, size: int, container: int) -> tuple[Array, Array]:
         """One feature's values as an `ENCODED` leaf, and how many each record has.
@@ -68,16 +67,6 @@ def locate(payloads: Payloads, keys: Keys) -> Divided:
     return Divided(payloads.data, features, np.full(payloads.size, payloads.position))
 
 
-def divide(data: Array, lengths: list[int], position: int, names: Sequence[str]) -> Divided:
-    """Cuts features out of payloads of these lengths, the first at `position` in its file."""
-    edges = np.cumsum([0, *lengths])
-    features = _locate(data, edges[:-1], edges[1:], *Keys.of(names))
-    kept, kept_edges = _without(data, edges, features)
-    joined, cuts = kept.tobytes(), kept_edges.tolist()
-    shifts = position + HEADER_BYTES + FRAME_BYTES * np.arange(len(lengths))
-    return Divided(data, features, shifts, [joined[a:b] for a, b in zip(cuts, cuts[1:])])
-
-
 # The helpers take the address of the data. Counting references to an array would take most of
 # their time.
 
@@ -116,6 +105,16 @@ def _entry(data: int, at: int, stop: int) -> tuple[int, int, int, int]:
         elif number == 2:
             first, last = start, at
     return key, length, first, last
+
+
+@inline
+def _list_entry(data: int, at: int, stop: int, kind: int) -> tuple[int, int]:
+    """Where a string, a lone number or packed numbers start and stop."""
+    if kind == FLOAT_LIST and byte_at(data + at) == _LONE_FLOAT:
+        return at + 1, at + 5
+    if kind == INT64_LIST and byte_at(data + at) == _LONE_INT64:
+        return at + 1, _varint(data, at + 1, stop)[1]
+    return _field(data, at, stop)[1:]
 
 
 @inline
@@ -162,12 +161,7 @@ def copy_numbers(payloads: Array, features: Array, wanted: Array, memory: Array)
                 return column
             number, at, end = _field(data, at, end)
             while number == kind and at < end:
-                if kind == FLOAT_LIST and byte_at(data + at) == _LONE_FLOAT:
-                    start, at = at + 1, at + 5
-                elif kind == INT64_LIST and byte_at(data + at) == _LONE_INT64:
-                    start, at = at + 1, _varint(data, at + 1, end)[1]
-                else:
-                    _, start, at = _field(data, at, end)
+                start, at = _list_entry(data, at, end, kind)
                 if at > end or (kind == BYTES_LIST and at - start != nbytes):
                     return column
                 if kind == INT64_LIST:
@@ -185,27 +179,36 @@ def copy_numbers(payloads: Array, features: Array, wanted: Array, memory: Array)
 
 
 @long_kernel
-def _without(payloads: Array, edges: Array, features: Array) -> tuple[Array, Array]:
-    """The records less the entries that hold these features, and the edges between them."""
-    data, count = address(payloads), len(edges) - 1
-    kept, kept_edges = np.empty(len(payloads) + 6 * count, np.uint8), np.zeros(count + 1, np.int64)
-    for record in range(count):
-        at, head = edges[record], kept_edges[record]
-        size = head + 6
-        while at < edges[record + 1]:
-            _, entry, at = _field(data, at, edges[record + 1])
-            while entry < at:
-                stop = _field(data, entry, at)[2]
-                ends = features[:, record, 1]
-                if not ((entry < ends) & (ends <= stop)).any():
-                    kept[size : size + stop - entry] = payloads[entry:stop]
-                    size += stop - entry
-                entry = stop
-        kept[head] = 1 << 3 | 2  # The map, with its length as a varint of five bytes.
-        for i in range(5):
-            kept[head + 1 + i] = (size - head - 6) >> 7 * i & 127 | (128 if i < 4 else 0)
-        kept_edges[record + 1] = size
-    return kept[: kept_edges[-1]], kept_edges
+def joined(payloads: Array, features: Array, kind: int, nbytes: int) -> tuple[Array, Array]:
+    """The bytes of one feature's values in all records, and how many of them each record has.
+
+    Integers take eight bytes each, and every entry of a list of bytes must have `nbytes`.
+    """
+    most = (features[:, 1] - features[:, 0]).sum() * (8 if kind == INT64_LIST else 1)
+    integers, sizes = np.empty(most // 8 + 1, np.int64), np.zeros(len(features), np.int64)
+    data, to = address(payloads), 0
+    for record in range(len(features)):
+        at, end, first = features[record, 0], features[record, 1], to
+        if at == end:
+            continue
+        number, at, end = _field(data, at, end)
+        if number != kind:
+            raise ValueError(_OTHER_SHAPE)
+        while at < end:
+            start, at = _list_entry(data, at, end, kind)
+            if at > end or (kind == BYTES_LIST and at - start != nbytes):
+                raise ValueError(_OTHER_SHAPE)
+            if kind == INT64_LIST:
+                while start < at:
+                    integers[np.uintp(to >> 3)], start = _varint(data, start, at)
+                    to += 8
+            else:
+                copy(address(integers) + to, data + start, at - start)
+                to, start = to + at - start, at
+            if start != at:
+                raise ValueError(_MALFORMED)
+        sizes[record] = to - first
+    return integers.view(np.uint8)[:to], sizes
 
 
 @long_kernel
