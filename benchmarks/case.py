@@ -9,6 +9,7 @@ CONTESTANTS = {
     "peers.by_hand": ("By hand", None),
     "peers.cpprb": ("cpprb", None),
     "peers.flashbax": ("Flashbax", "flashbax"),
+    "peers.grain": ("Grain", "grain"),
     "peers.reverb": ("Reverb", "reference"),
     "peers.tf_agents_buffers": ("TF-Agents", None),
     "peers.tf_agents_collect": ("TF-Agents", None),

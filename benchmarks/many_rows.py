@@ -11,7 +11,7 @@ import psutil
 
 import trajectory_tools as tt
 from benchmarks import venvs
-from benchmarks.robot_pipelines import peak_bytes
+from benchmarks.robot_work import peak_bytes
 from trajectory_tools import datasets
 
 ROWS, EPISODE = 50_000_000, 1000

@@ -2,8 +2,10 @@
 
 import functools
 import io
+import itertools
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,12 +89,19 @@ def folder(name: str) -> Path:
         "is_first": np.bool_,
         "language_instruction": tfds.features.Text(),
     }
-    each = shape.episodes // shape.shards
-    for shard in range(shape.shards):
-        file = path / f"{name}-train.tfrecord-{shard:05d}-of-{shape.shards:05d}"
+    records = (_episode(shape, number) for number in range(shape.episodes))
+    write_rlds(path, steps, records, shape.shards, shape.episodes // shape.shards)
+    return path
+
+
+def write_rlds(path: Path, steps: dict, records: Iterator[bytes], shards: int, each: int) -> None:
+    """`steps` has TFDS's features. The description is written last."""
+    name = path.name
+    for shard in range(shards):
+        file = path / f"{name}-train.tfrecord-{shard:05d}-of-{shards:05d}"
         with tf.io.TFRecordWriter(str(file)) as writer:
-            for number in range(shard * each, (shard + 1) * each):
-                writer.write(_episode(shape, number))
+            for record in itertools.islice(records, each):
+                writer.write(record)
     identity = tfds.core.DatasetIdentity(name, tfds.core.Version("1.0.0"), str(path), "")
     features = tfds.features.FeaturesDict({"steps": tfds.features.Dataset(steps)})
     info = tfds.core.DatasetInfo(builder=identity, features=features)
@@ -100,7 +109,6 @@ def folder(name: str) -> Path:
     template = tfds.core.ShardedFileTemplate(
         path, dataset_name=name, split="train", filetype_suffix="tfrecord"
     )
-    split = tfds.core.SplitInfo("train", [each] * shape.shards, 0, filename_template=template)
+    split = tfds.core.SplitInfo("train", [each] * shards, 0, filename_template=template)
     info.set_splits(tfds.core.SplitDict([split]))
     info.write_to_directory(path)
-    return path

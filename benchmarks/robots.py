@@ -1,84 +1,113 @@
-"""Rows A to E: shuffled windows from image datasets that do not fit in memory, beside tf.data."""
+"""Shuffled windows from image datasets that do not fit in memory, beside tf.data and Grain."""
 
 import argparse
-import json
-import subprocess
-import sys
+import contextlib
 import tempfile
 from statistics import median
+from typing import NamedTuple
 
-from benchmarks import robot_data, venvs
-from benchmarks.robot_pipelines import BATCH_SIZE, FIRST_BATCHES
+from benchmarks import robot_data
+from benchmarks.case import Entry, entry
+from benchmarks.harness import Worker
+from benchmarks.robot_work import BATCH_SIZE, FIRST_BATCHES, Round, Start
 
-SHUFFLED = 10_000
-
-
-def run(cache: str, **options) -> dict:
-    """Each measurement has a process of its own, so that it starts cold and its peak is its own."""
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks.robot_pipelines", json.dumps(options)],
-        cwd=venvs.ROOT,
-        env=venvs.variables(None) | {"TRAJECTORY_TOOLS_CACHE": cache},
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    found = json.loads(done.stdout.splitlines()[-1])
-    if not found["is_sound"]:
-        raise RuntimeError(f"{options} gave windows that are not consecutive steps of one episode")
-    return found
+CASES = {
+    "jpeg": ("robot", None),
+    "halved": ("robot", 128),
+    "resized": ("long", 224),
+    "png": ("png", None),
+}
+PEERS = {"tf.data": "peers.by_hand.robots.windows", "Grain": "peers.grain.windows"}
+SECONDS = 1.6
 
 
-def compare(name: str, size: int | None, rounds: int) -> list[str]:
-    shape, shared = robot_data.SHAPES[name], {"path": str(robot_data.folder(name)), "size": size}
-    entries = {"ours": {"pipeline": "ours"}, "tf.data": {"pipeline": "octo", "shuffled": SHUFFLED}}
-    if size is None:
-        steps = shape.episodes * shape.steps
-        entries["tf.data, all steps shuffled"] = entries["tf.data"] | {"shuffled": steps}
-    elif 2 * size == shape.height == shape.width:
-        entries["tf.data, decoded at half scale"] = entries["tf.data"] | {"ratio": 2}
-    results: dict[str, list[dict]] = {entry: [] for entry in entries}
-    with tempfile.TemporaryDirectory() as cache:
-        run(cache, **shared, pipeline="ours")  # Compiles our loops, and reads the files once.
-        with tempfile.TemporaryDirectory() as empty:
-            unindexed = run(empty, **shared, pipeline="ours")
+class Comparison(NamedTuple):
+    title: str
+    uniform: float  # The episodes that a uniform draw's first batches would have.
+    indexing_seconds: float  # To our first batch, with no index yet.
+    starts: dict[str, Start]
+    rounds: dict[str, list[Round]]
+    limits: list[float]
+
+    def rate(self, name: str) -> float:
+        return median(one.rate for one in self.rounds[name])
+
+
+def _build(worker: Worker, one: Entry) -> Start:
+    return worker.ask("build", one.name, one.function, one.options)
+
+
+def compare(name: str, size: int | None, rounds: int) -> Comparison:
+    """Each contestant has a new process, so that it starts cold and its peak is its own."""
+    shape, options = robot_data.SHAPES[name], {"path": str(robot_data.folder(name)), "size": size}
+    with contextlib.ExitStack() as stack:
+        indexes = stack.enter_context(tempfile.TemporaryDirectory())
+        entries = {"ours": entry("ours.robots.windows", indexes=indexes, **options)}
+        entries |= {peer: entry(function, **options) for peer, function in PEERS.items()}
+        with contextlib.closing(Worker(entries["ours"])) as first:
+            indexing = _build(first, entries["ours"])
+        entries["limit"] = entry("limits.decoding.windows", **options)
+        workers = {
+            key: stack.enter_context(contextlib.closing(Worker(one)))
+            for key, one in entries.items()
+        }
+        starts = {key: _build(workers[key], one) for key, one in entries.items()}
+        del starts["limit"]
+        if len({start.shape for start in starts.values()}) > 1:
+            raise RuntimeError(f"the contestants' batches differ in shape: {starts}")
+        results: dict[str, list] = {key: [] for key in entries}
         for number in range(rounds):
-            for entry in list(entries)[:: -1 if number % 2 else 1]:
-                results[entry].append(run(cache, **shared, **entries[entry]))
-    if len({str(found["shape"]) for runs in results.values() for found in runs}) > 1:
-        raise RuntimeError("the contestants' batches differ in shape")
-    best = [max(results[peer][i]["rate"] for peer in list(entries)[1:]) for i in range(rounds)]
-    ratios = [found["rate"] / rate for found, rate in zip(results["ours"], best)]
+            for key in list(entries)[:: -1 if number % 2 else 1]:
+                results[key].append(workers[key].ask("measure", entries[key].name, SECONDS))
+
+    title = f"Shuffled windows from RLDS, {shape.height}x{shape.width} {shape.encoding.upper()}"
+    title += f" resized to {size}x{size}" if size else ""
     uniform = shape.episodes * (1 - (1 - 1 / shape.episodes) ** (FIRST_BATCHES * BATCH_SIZE))
-    title = f"{shape.height}x{shape.width} {shape.encoding.upper()}, episodes of {shape.steps:,}"
-    title += f", at {size}x{size}" if size else ""
+    limits = results.pop("limit")
+    return Comparison(title, uniform, indexing.seconds, starts, results, limits)
+
+
+def _summary(found: Comparison) -> str:
+    best, ours = max(PEERS, key=found.rate), [one.rate for one in found.rounds["ours"]]
+    ratios = [rate / other.rate for rate, other in zip(ours, found.rounds[best])]
+    share = median(rate / limit for rate, limit in zip(ours, found.limits))
+    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+    return f"| {found.title} | {best} | {median(ratios):.2f}x | {spread} | {share:.0%} |"
+
+
+def _details(found: Comparison) -> list[str]:
     lines = []
-    for entry, runs in (results | {"ours, building the index": [unindexed]}).items():
-        middle = {key: median(found[key] for found in runs) for key in runs[0] if key != "shape"}
-        ratio = f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+    for name, start in found.starts.items():
+        first = f"{start.seconds:.1f}"
+        if name == "ours":
+            first += f"; {found.indexing_seconds:.1f} building the index"
         lines.append(
-            f"| {title} | {entry} | {middle['rate']:,.0f} | {ratio if entry == 'ours' else ''} | "
-            f"{middle['memory'] / 1e9:.2f} | {middle['episodes']:,.0f} of {uniform:,.0f} | "
-            f"{middle['first_batch']:.1f} |"
+            f"| {found.title} | {name} | {found.rate(name):,.0f} | "
+            f"{found.rounds[name][-1].memory / 1e9:.2f} | "
+            f"{start.episodes:,} of {found.uniform:,.0f} | {first} |"
         )
-    return lines
+    return [*lines, f"| {found.title} | bare decoding | {median(found.limits):,.0f} | | | |"]
 
 
 def main() -> None:
-    cases = {"A": ("robot", None), "B": ("robot", 128), "long": ("long", None)}
-    cases |= {"long-resized": ("long", 224), "png": ("png", None)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.robots", description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(cases), help=f"some of {list(cases)}")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"some of {list(CASES)}")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    print(
-        "| Frames | Pipeline | Windows a second | Ratio to the best peer | Peak GB above the "
-        f"imports | Episodes in {FIRST_BATCHES} batches, of a uniform draw's | Seconds to the "
-        "first batch |\n|---|---|---|---|---|---|---|"
-    )
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"there is no case {min(unknown)!r}; choose from {list(CASES)}")
+    print("| Work | Best peer | Ratio | Spread | Of the limit |\n|---|---|---|---|---|")
+    details = []
     for case in options.cases:
-        print("\n".join(compare(*cases[case], options.rounds)), flush=True)
+        found = compare(*CASES[case], options.rounds)
+        print(_summary(found), flush=True)
+        details += _details(found)
+    print(
+        "\n| Work | Pipeline | Windows a second | Peak GB above the imports | Episodes in "
+        f"{FIRST_BATCHES} batches, of a uniform draw's | Seconds to the first batch |\n"
+        "|---|---|---|---|---|---|"
+    )
+    print("\n".join(details))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,12 @@ OUTPUT = ROOT / "build" / "benchmarks"
 
 REQUIREMENTS = {
     "flashbax": ["flashbax==0.1.3", "jax==0.10.2"],
+    "grain": [
+        "grain==0.2.19",
+        "opencv-python-headless==5.1.0.95",
+        "simplejpeg==1.9.0",
+        "tfrecord==1.14.6",
+    ],
     "torchrl": ["torch==2.13.0", "torchrl==0.15.0", "zstandard==0.26.0"],
 }
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from benchmarks import data
 from benchmarks.case import Case
-from benchmarks.cases import buffers, collecting, files, sizes
+from benchmarks.cases import buffers, collecting, files, formats, sizes
 
 GROUPS = {
     "collect": collecting.collect_with_policies,
@@ -18,6 +18,7 @@ GROUPS = {
     "write": files.write_files,
     "read": files.read_files,
     "pass": files.windows_from_files,
+    "formats": formats.load_datasets,
     "memory": sizes.memory,
     "growth": sizes.growth,
 }
