@@ -83,7 +83,7 @@ class Source:
             raise
         self.check()
 
-    def arrays(self, file: Any, name: str) -> dict[Path, Stored]:
+    def arrays(self, file: Any, name: str, without: Path | None = None) -> dict[Path, Stored]:
         """Those at or below a member of the file, by their paths from it."""
         found: dict[Path, Stored] = {}
         waiting: list[tuple[Any, Path, bool]] = [(file.id, (), False)]
@@ -93,6 +93,8 @@ class Source:
             group, path, is_hard_link = waiting.pop()
             if len(path) > _MOST_DEPTH:
                 break
+            if path == without:
+                continue
             full_name = "/".join((name, *path))
             if is_hard_link:
                 member = h5py.h5o.open(group, path[-1].encode())

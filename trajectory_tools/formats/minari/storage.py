@@ -67,7 +67,7 @@ class Hdf5Storage(Storage):
 
     def _arrays(self, file: Any, number: int) -> dict[Path, Stored]:
         if (found := self._found.get(number)) is None:
-            found = self._source.arrays(file, f"episode_{number}")
+            found = self._source.arrays(file, f"episode_{number}", without=("truncations",))
             if self._source.room > 0:
                 self._source.room -= len(found) * _DESCRIPTION_BYTES
                 self._found[number] = found

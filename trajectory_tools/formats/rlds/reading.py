@@ -1,7 +1,7 @@
 """Opens an RLDS dataset, ours or another program's."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -60,13 +60,8 @@ def _series(
 
     def records_of(wanted: Layout, fields: list[Path], convert: Convert) -> Records:
         decode = Decoder(features, fields, with_metadata=True)
-
-        def read_group(group: range) -> Iterator[Numbered]:
-            for decoded in split.decoded(group, is_wanted, decode):
-                if decoded.counts.any():
-                    yield _episodes(decoded, convert)
-
-        return Records(wanted, read_group)
+        episodes = functools.partial(_episodes, convert=convert)
+        return Records(wanted, lambda group: split.decoded(group, is_wanted, decode, episodes))
 
     streams, cut_streams = [split.groups], []
     exported = None if notes is None else _exported_layout(notes, layout, features)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from trajectory_tools.schema.display import counted
 from trajectory_tools.schema.nests import Path
 from trajectory_tools.schema.specs import Array, text_bytes
 from trajectory_tools.store import encoded
-from trajectory_tools.store.helper import cores, on_all_cores
+from trajectory_tools.store.helper import cores, in_order, on_all_cores
 
 T = TypeVar("T")
 _DAMAGED = -1
@@ -117,13 +118,20 @@ class Split:
         if row_bytes * len(shard.numbers) > filesystem.size(shard.path) and not self._salvage:
             _fitting(decode_a_step, shard, next(shard.runs(salvage=False)).take(0, 1))
 
-    def decoded(self, group: range, is_wanted: Array, decode: Decoder) -> Iterator[Decoded]:
-        """Those of a group's records that are wanted."""
+    def decoded(
+        self, group: range, is_wanted: Array, decode: Decoder, convert: Callable[[Decoded], T]
+    ) -> Iterator[T]:
+        """Those of a group's records that are wanted and have steps. Helpers work ahead."""
         container = self._containers_by_group[group]
         shard, read = self._shards[container], functools.partial(decode, container=container)
-        for run in shard.runs(self._salvage):
-            for part in run.where(is_wanted[run.numbers.start : run.numbers.stop]):
-                yield from _fitting(read, shard, part)
+
+        def converted(run: Run) -> list[T]:
+            parts = run.where(is_wanted[run.numbers.start : run.numbers.stop])
+            found = (decoded for part in parts for decoded in _fitting(read, shard, part))
+            return [convert(decoded) for decoded in found if decoded.counts.any()]
+
+        runs = shard.runs(self._salvage)
+        return itertools.chain.from_iterable(in_order(converted, runs, ahead=2))
 
     @functools.cached_property
     def _containers_by_group(self) -> dict[range, int]:
