@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 import simplejpeg
-import tensorflow as tf
 
+from trajectory_tools._lazy import tf
 from trajectory_tools.formats import png, resizing
 from trajectory_tools.schema.specs import Array, Spec
 

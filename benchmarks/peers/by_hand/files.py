@@ -2,7 +2,6 @@
 
 import collections
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +67,10 @@ def _numbered_blocks(load: Workload) -> tf.data.Dataset:
 
     shards = tf.data.Dataset.from_tensor_slices(files.written_by_tf_agents(load)).enumerate()
     cores = os.cpu_count()
-    return shards.interleave(read_shard, cores, num_parallel_calls=cores, deterministic=False)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # It times every record, which takes a quarter of the time.
+    numbered = shards.interleave(read_shard, cores, num_parallel_calls=cores, deterministic=False)
+    return numbered.with_options(options)
 
 
 def blocks(load: Workload) -> Work:
@@ -87,7 +89,7 @@ def windows(load: Workload, length: int) -> Work:
     numbered, size = _numbered_blocks(load), load.batch_size
     at_once = size * max(GATHER_BYTES // (size * length * data.row_bytes(load)), 1)
 
-    def start() -> Iterable[Rows]:
+    def start() -> tf.data.Dataset:
         in_order = [rows for _, rows in sorted(numbered, key=lambda block: int(block[0]))]
         rows = Rows(*(tf.concat(parts, 0) for parts in zip(*in_order, strict=True)))
         step_type = rows.step_type.numpy()
