@@ -81,10 +81,10 @@ def test_one_bad_record_among_many_is_named_or_left_out(tmp_path):
         assert contents(tmp_path, salvage=True, last_rows="real") == expected
 
 
-@pytest.mark.parametrize(
-    ("dtype", "kind"),
-    [(name, "none") for name in ("?", "u1", "i4", "i8", "f4", "O")] + [("f8", "bytes"), ("u1", "zlib")],
-)
+PLAIN = [(dtype, "none") for dtype in ("?", "u1", "i4", "i8", "f4", "O")]
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [*PLAIN, ("f8", "bytes"), ("u1", "zlib")])
 def test_tfds_decodes_what_we_encode(dtype, kind):
     random, ends = np.random.default_rng(0), np.array([1, 3, 60])
     numbers = random.integers(-(2**63), 2**63, (60, 2, 3)) >> random.integers(64, size=(60, 2, 3))
