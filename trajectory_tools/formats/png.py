@@ -35,7 +35,7 @@ def decode(encoded: bytes, image: Array) -> bool:
     inflater = isal_zlib.decompressobj()
     try:
         lines = inflater.decompress(stream, size + 1)
-    except isal_zlib.error:
+    except isal_zlib.IsalError:
         return False
     if len(lines) != size or not inflater.eof:
         return False
@@ -45,7 +45,7 @@ def decode(encoded: bytes, image: Array) -> bool:
 
 def _stream(encoded: bytes) -> bytes:
     """The compressed lines, or nothing unless every chunk is sound and can be ignored."""
-    data, at, parts = memoryview(encoded), _FIRST_CHUNK, []
+    data, at, parts = memoryview(encoded), _FIRST_CHUNK, list[memoryview]()
     while at + 12 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
         end = at + 8 + length
@@ -101,7 +101,7 @@ def _restore(
 ) -> tuple[int, int]:
     """Restores one value. Returns it and the one above it."""
     at = np.uintp(index)
-    up = np.int64(above[at])
+    up = int(np.int64(above[at]))
     if kind == _LEFT:
         guess = left
     elif kind == _AVERAGE:
@@ -110,6 +110,6 @@ def _restore(
         from_left, from_up = abs(up - corner), abs(left - corner)
         guess = left if from_left <= from_up else up
         guess = guess if min(from_left, from_up) <= abs(left + up - 2 * corner) else corner
-    value = (np.int64(stored[at]) + guess) & 255
+    value = (int(np.int64(stored[at])) + guess) & 255
     line[at] = value
     return value, up

@@ -1,15 +1,18 @@
 """Large values that stay in their HDF5 array until they are drawn."""
 
+import functools
+
 import numpy as np
 
 from trajectory_tools.formats import images
 from trajectory_tools.formats.hdf5 import arrays
 from trajectory_tools.formats.hdf5.arrays import Source, Stored
+from trajectory_tools.formats.hdf5.chunks import MOST_BYTES, Chunks
 from trajectory_tools.schema.specs import Array, Spec
 from trajectory_tools.store.encoded import Container
 from trajectory_tools.store.targets import Targets
 
-_MOST_BYTES = 32 << 20  # Of one read.
+_PIECE_BYTES = 1 << 20
 _LEAST_BYTES = 128 << 10  # A call of h5py costs as much as reading this.
 
 
@@ -19,17 +22,32 @@ class ArrayContainer(Container):
     def __init__(self, source: Source, stored: Stored) -> None:
         self.path, self._source, self._stored = source.path, source, stored
 
+    @functools.cached_property
+    def _chunks(self) -> Chunks | None:
+        with self._source.opened() as file:
+            try:
+                return Chunks.of(file, self._stored)
+            except arrays.ERRORS:  # Reading it with h5py will say why.
+                return None
+
     def pieces(self, values: Array, spec: Spec) -> list[slice]:
-        if self._stored.start is None:  # h5py lets in one thread at a time.
+        if self._stored.start is not None:
+            return super().pieces(values, spec)
+        if self._chunks is None:  # h5py lets in one thread at a time.
             return [slice(None)]
-        return super().pieces(values, spec)
+        if len(values) * spec.nbytes <= _PIECE_BYTES:
+            return [slice(None)]
+        entries = self._stored.chunk_entries
+        return _bands(values["offset"], entries * max(_PIECE_BYTES // (entries * spec.nbytes), 1))
 
     def decode(self, values: Array, targets: Targets) -> None:
         try:
-            if self._stored.start is None:
-                self._decode_chunks(values["offset"], targets.arrays())
-            else:
+            if self._stored.start is not None:
                 self._copy(self._stored.start, values["offset"], targets.arrays())
+            elif self._chunks is not None:
+                self._inflate(self._chunks, values["offset"], targets.arrays())
+            else:
+                self._decode_chunks(values["offset"], targets.arrays())
         except ValueError as error:
             raise damaged(self.path, error) from None
 
@@ -49,17 +67,34 @@ class ArrayContainer(Container):
         finally:
             self._source.check()
 
+    def _inflate(self, chunks: Chunks, offsets: Array, targets: list[Array]) -> None:
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                held = -1
+                for offset, target in zip(offsets.tolist(), targets):
+                    number, within = divmod(offset, self._stored.chunk_entries)
+                    if number != held:
+                        band, held = chunks.band(file.fileno(), number), number
+                    _put(band[within], target)
+        finally:
+            self._source.check()
+
     def _decode_chunks(self, offsets: Array, targets: list[Array]) -> None:
         """Entries that share chunks are read together, so that each is decompressed once."""
         size, chunk = max(self._stored.spec.nbytes, 1), self._stored.chunk_entries
-        band = min(chunk * max(_LEAST_BYTES // (chunk * size), 1), max(_MOST_BYTES // size, 1))
-        edges = [*np.flatnonzero(np.diff(offsets // band, prepend=-1)).tolist(), len(offsets)]
+        band = min(chunk * max(_LEAST_BYTES // (chunk * size), 1), max(MOST_BYTES // size, 1))
         with self._source.opened() as file:
-            for start, stop in zip(edges, edges[1:]):
-                wanted = offsets[start:stop].tolist()
+            for part in _bands(offsets, band):
+                wanted = offsets[part].tolist()
                 found = arrays.read(file, self._stored, slice(wanted[0], wanted[-1] + 1))
-                for offset, target in zip(wanted, targets[start:stop]):
+                for offset, target in zip(wanted, targets[part]):
                     _put(found[offset - wanted[0]], target)
+
+
+def _bands(offsets: Array, size: int) -> list[slice]:
+    """Divides ascending offsets at the multiples of `size`."""
+    edges = [*np.flatnonzero(np.diff(offsets // size, prepend=-1)).tolist(), len(offsets)]
+    return list(map(slice, edges, edges[1:]))
 
 
 def _put(value: Array, target: Array) -> None:

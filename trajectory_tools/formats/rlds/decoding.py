@@ -45,8 +45,8 @@ class Decoder:
             path: _Tensor.of(path, feature) for path, feature in small.items() if _is_plain(feature)
         }
         self._others = {path: small[path] for path in small if path not in self._tensors}
-        located = (*self._tensors.values(), *self._large.values())
-        self._keys = examples.Keys.of([one.key for one in located])
+        keys = [tensor.key for tensor in self._tensors.values()]
+        self._keys = examples.Keys.of(keys + [field.key for field in self._large.values()])
 
     def __call__(self, run: Run, container: int) -> Decoded:
         divided, found = examples.locate(run.payloads, self._keys), {}
