@@ -35,7 +35,7 @@ def decode(encoded: bytes, image: Array) -> bool:
     inflater = isal_zlib.decompressobj()
     try:
         lines = inflater.decompress(stream, size + 1)
-    except isal_zlib.IsalError:
+    except isal_zlib.IsalError:  # type: ignore[misc]
         return False
     if len(lines) != size or not inflater.eof:
         return False

@@ -37,10 +37,8 @@ class Chunks(NamedTuple):
         ):
             return None
         shape, found = properties.get_chunk(), list[Any]()
-        if (
-            max(math.prod(shape) * stored.dtype.itemsize, shape[0] * stored.spec.nbytes)
-            > MOST_BYTES
-        ):
+        chunk_bytes = math.prod(shape) * stored.dtype.itemsize
+        if max(chunk_bytes, shape[0] * stored.spec.nbytes) > MOST_BYTES:
             return None
         array.chunk_iter(found.append)
         starts = [range(0, size, step) for size, step in zip(stored.shape, shape)]
@@ -70,7 +68,7 @@ class Chunks(NamedTuple):
             if self.is_compressed:
                 inflater = isal_zlib.decompressobj()
                 data, is_ended = inflater.decompress(data, size + 1), inflater.eof
-        except (OverflowError, isal_zlib.IsalError) as error:
+        except (OverflowError, isal_zlib.IsalError) as error:  # type: ignore[misc]
             raise ValueError(f"{self.stored.name} cannot be read ({error})") from None
         if len(data) != size or not is_ended:
             raise ValueError(f"{self.stored.name} cannot be read (a chunk has the wrong size)")
