@@ -18,7 +18,7 @@ CASES = {
     "png": ("png", None),
 }
 PEERS = {"tf.data": "peers.by_hand.robots.windows", "Grain": "peers.grain.windows"}
-SECONDS = 1.6
+SECONDS = 1.4
 
 
 class Comparison(NamedTuple):

@@ -1,7 +1,7 @@
 """What the formats that hold whole episodes share. We hold streams of rows."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,21 +54,27 @@ class Records(NamedTuple):
     """A way to read a dataset. A record is one episode, unless its flags say that it is several."""
 
     layout: Layout
-    read: Callable[[range], Iterator[Numbered]]  # Those with these numbers.
+    read: Callable[[range], Iterator[list[Episode]]]  # Those with these numbers.
 
-
-def gathered(layout: Layout, records: Iterable[tuple[int, Episode]]) -> Iterator[Numbered]:
-    """For a format that is read an episode at a time."""
-    numbers, waiting, rows = [], [], 0
-    for number, episode in records:
-        numbers.append(number)
-        waiting.append(episode)
-        rows += len(episode.flags)
-        if rows * layout.row_bytes >= _GATHERED_BYTES:
+    def batches(self, group: range) -> Iterator[Numbered]:
+        """A few megabytes at a time."""
+        numbers, waiting, rows = [], [], 0
+        for number, episodes in enumerate(self.read(group), group.start):
+            numbers += [number] * len(episodes)
+            waiting += episodes
+            rows += sum(len(episode.flags) for episode in episodes)
+            if rows * self.layout.row_bytes >= _GATHERED_BYTES:
+                yield np.array(numbers), _joined(waiting)
+                numbers, waiting, rows = [], [], 0
+        if waiting:
             yield np.array(numbers), _joined(waiting)
-            numbers, waiting, rows = [], [], 0
-    if waiting:
-        yield np.array(numbers), _joined(waiting)
+
+
+class BatchedRecords(NamedTuple):
+    """The same, for a format that reads many records at once."""
+
+    layout: Layout
+    batches: Callable[[range], Iterator[Numbered]]
 
 
 def _joined(episodes: list[Episode]) -> Episodes:
@@ -83,11 +89,11 @@ Streams = list[list[range]]
 
 @dataclasses.dataclass
 class EpisodicSeries(Series):
-    records: Records
+    records: Records | BatchedRecords
     rows: int
     streams: Streams
     origin: int = dataclasses.field()
-    outline_records: Records | None = None  # If the outline can be read faster.
+    outline_records: Records | BatchedRecords | None = None  # If the outline can be read faster.
     known_text_bytes: int | None = None
     cut_streams: Sequence[int] = ()  # Those that another took up from, before they were exported.
     containers: Mapping[int, Containers] = dataclasses.field(default_factory=dict)
@@ -115,11 +121,11 @@ class EpisodicSeries(Series):
         cut = set(self.cut_streams)
         return [number in cut for number in range(len(self.streams))]
 
-    def _chain(self, records: Records, groups: list[range]) -> Chain:
+    def _chain(self, records: Records | BatchedRecords, groups: list[range]) -> Chain:
         blocks = (
             self._block(records.layout, numbers, episodes)
             for group in groups
-            for numbers, episodes in records.read(group)
+            for numbers, episodes in records.batches(group)
         )
         return rule.Stream().settled((block, None) for block in blocks)
 
@@ -147,8 +153,13 @@ def sizes_of(ends: Array) -> Array:
     return sizes
 
 
-def frame(ends: Array, end_on_actions: Array | bool) -> tuple[Array, Array, Array]:
-    """The step types, next step types and flags of whole episodes."""
+def frame(count: int, ends_on_action: bool) -> tuple[Array, Array, Array]:
+    """The step types, next step types and flags of a whole episode."""
+    return frames(np.array([count] if count else [], np.int64), ends_on_action)
+
+
+def frames(ends: Array, end_on_actions: Array | bool) -> tuple[Array, Array, Array]:
+    """Those of several, one after another."""
     count, firsts, lasts = int(ends[-1]) if len(ends) else 0, firsts_of(ends), ends - 1
     step_type, flags = np.full(count, MID, np.int32), np.full(count, ACTS, np.uint8)
     step_type[firsts] = FIRST
@@ -163,7 +174,7 @@ def frame(ends: Array, end_on_actions: Array | bool) -> tuple[Array, Array, Arra
 
 def reframe(layout: Layout, leaves: list[Array], ends_on_action: bool) -> Array:
     """Gives the rows the step types of a whole episode, and returns their flags."""
-    step_type, next_step_type, flags = frame(np.array([len(leaves[0])]), ends_on_action)
+    step_type, next_step_type, flags = frame(len(leaves[0]), ends_on_action)
     leaves[layout.names.index("step_type")] = step_type
     leaves[layout.names.index("next_step_type")] = next_step_type
     if not ends_on_action:

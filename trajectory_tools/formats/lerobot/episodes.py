@@ -100,7 +100,7 @@ class EpisodeReader:
                 bookkeeping[key] = tables.array_of(_column(table, key), spec)
                 self._check(key, bookkeeping[key], ends)
 
-        step_type, next_step_type, flags = episodic.frame(ends, end_on_actions=True)
+        step_type, next_step_type, flags = episodic.frames(ends, end_on_actions=True)
         discount, unset = np.ones(len(rows), np.float32), np.zeros(len(rows), bool)
         terminates = bookkeeping.get(DONE, unset) & ~bookkeeping.get(TRUNCATED, unset)
         discount[ends - 1] = ~terminates[ends - 1]

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Hashable
 
 from trajectory_tools.disk import filesystem, paths
-from trajectory_tools.formats.episodic import EpisodicSeries, Records
+from trajectory_tools.formats.episodic import BatchedRecords, EpisodicSeries
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.lerobot import catalog, salvage
 from trajectory_tools.formats.lerobot.catalog import Entry
@@ -157,9 +157,11 @@ def _longest_episodes(entries: list[Entry]) -> dict[str, int]:
     return longest
 
 
-def _records(reader: EpisodeReader, by_index: dict[int, Entry]) -> Records:
+def _records(reader: EpisodeReader, by_index: dict[int, Entry]) -> BatchedRecords:
     """A record's number is its `episode_index`, so its id does not depend on the others."""
-    return Records(reader.layout, lambda group: reader.each([by_index[index] for index in group]))
+    return BatchedRecords(
+        reader.layout, lambda group: reader.each([by_index[index] for index in group])
+    )
 
 
 def _groups(entries: list[Entry]) -> list[range]:

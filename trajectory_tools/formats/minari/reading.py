@@ -11,7 +11,7 @@ import numpy as np
 from trajectory_tools.disk import paths
 from trajectory_tools.formats import agreement, episode_export, episodic
 from trajectory_tools.formats.agreement import Faults
-from trajectory_tools.formats.episodic import Episode, EpisodicSeries, Numbered, Records
+from trajectory_tools.formats.episodic import Episode, EpisodicSeries, Records
 from trajectory_tools.formats.format import ReadOptions
 from trajectory_tools.formats.minari import attributes, data_folder, writing
 from trajectory_tools.formats.minari.dataset import ERRORS, Dataset, Outline
@@ -150,10 +150,10 @@ def _records(
     def with_metadata(episode: StoredEpisode) -> Episode:
         return convert(episode)._replace(metadata=attributes.read(episode.attributes()))
 
-    def read_group(group: range) -> Iterator[Numbered]:
-        numbers = [number for number in group if number in outlines]
-        episodes = dataset.each(numbers, with_metadata)
-        return episodic.gathered(layout, zip(numbers, episodes, strict=True))
+    def read_group(group: range) -> Iterator[list[Episode]]:
+        episodes = dataset.each((number for number in group if number in outlines), with_metadata)
+        for number in group:
+            yield [next(episodes)] if number in outlines else []
 
     return Records(layout, read_group)
 
@@ -207,7 +207,7 @@ def _layout(dataset: Dataset, outlines: Outlines) -> Layout:
 
 def _episode(dataset: Dataset, layout: Layout, episode: StoredEpisode) -> Episode:
     goes_on = np.append(episode.read(("terminations",)) == 0, True)
-    step_type, next_step_type, flags = episodic.frame(np.array([len(goes_on)]), False)
+    step_type, next_step_type, flags = episodic.frame(len(goes_on), ends_on_action=False)
     made = {"step_type": step_type, "next_step_type": next_step_type, "discount": goes_on}
     leaves = []
     for (part, *keys), spec in zip(layout.paths, layout.specs):

@@ -8,7 +8,7 @@ import numpy as np
 from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import episode_export
 from trajectory_tools.formats.episode_export import Notes
-from trajectory_tools.formats.episodic import Episodes, EpisodicSeries, Numbered, Records
+from trajectory_tools.formats.episodic import BatchedRecords, Episodes, EpisodicSeries, Numbered
 from trajectory_tools.formats.format import OURS, ReadOptions, load_json
 from trajectory_tools.formats.joined import joined
 from trajectory_tools.formats.rlds import DatasetInfo, restoring, shards
@@ -58,10 +58,12 @@ def _series(
     layout = Layout.of(rows_of(nests.from_paths(no_steps), np.zeros(0, int), np.zeros(0, bool))[0])
     split.check_claimed_sizes(layout.row_bytes)
 
-    def records_of(wanted: Layout, fields: list[Path], convert: Convert) -> Records:
+    def records_of(wanted: Layout, fields: list[Path], convert: Convert) -> BatchedRecords:
         decode = Decoder(features, fields, with_metadata=True)
         episodes = functools.partial(_episodes, convert=convert)
-        return Records(wanted, lambda group: split.decoded(group, is_wanted, decode, episodes))
+        return BatchedRecords(
+            wanted, lambda group: split.decoded(group, is_wanted, decode, episodes)
+        )
 
     streams, cut_streams = [split.groups], []
     exported = None if notes is None else _exported_layout(notes, layout, features)

@@ -103,7 +103,7 @@ class LastSteps:
 
 def rows_of(steps: Steps, ends: Array, end_on_actions: Array) -> tuple[Trajectory, Array]:
     """The episodes' rows, and their flags."""
-    step_type, next_step_type, flags = episodic.frame(ends, end_on_actions)
+    step_type, next_step_type, flags = episodic.frames(ends, end_on_actions)
     count, boundaries = len(flags), ends[~end_on_actions] - 1
     reward = map_leaves(np.array, steps.get("reward", np.full(count, np.nan, np.float32)))
     discount = map_leaves(np.array, steps.get("discount", np.ones(count, np.float32)))
