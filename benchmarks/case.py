@@ -10,6 +10,7 @@ CONTESTANTS = {
     "peers.cpprb": ("cpprb", None),
     "peers.flashbax": ("Flashbax", "flashbax"),
     "peers.gymnasium_pool": ("Gymnasium", None),
+    "peers.grain": ("Grain", "grain"),
     "peers.reverb": ("Reverb", "reference"),
     "peers.tf_agents_buffers": ("TF-Agents", None),
     "peers.tf_agents_collect": ("TF-Agents", None),

@@ -11,16 +11,26 @@ from trajectory_tools.disk import filesystem, paths
 from trajectory_tools.formats import episodic
 from trajectory_tools.formats.rlds import TEMPLATE, DatasetInfo, writing
 from trajectory_tools.formats.tfrecord import records
+from trajectory_tools.formats.tfrecord.records import Payloads
 from trajectory_tools.schema.specs import Array
 
 _MOST_EPISODES = 100_000_000
 SALVAGE = "Copy it again, or pass salvage=True to leave out what is damaged."
 
 
-class Record(NamedTuple):
-    number: int  # Within its split.
-    position: int  # In its file.
-    payload: Array  # Of bytes.
+class Run(NamedTuple):
+    """Consecutive records of one file."""
+
+    numbers: range  # Within their split.
+    payloads: Payloads
+
+    def take(self, start: int, stop: int) -> "Run":
+        starts, ends = self.payloads.starts[start:stop], self.payloads.ends[start:stop]
+        return Run(self.numbers[start:stop], self.payloads._replace(starts=starts, ends=ends))
+
+    def where(self, is_kept: Array) -> list["Run"]:
+        edges = np.flatnonzero(np.diff(is_kept, prepend=False, append=False)).tolist()
+        return list(map(self.take, edges[::2], edges[1::2]))
 
 
 class Shard:
@@ -30,8 +40,8 @@ class Shard:
         if self.exists:
             self._check = episodic.unchanged(path)
 
-    def records(self, salvage: bool) -> Iterator[Record]:
-        """With `salvage`, those that are sound."""
+    def runs(self, salvage: bool) -> Iterator[Run]:
+        """A few megabytes at a time. With `salvage`, of the records that are sound."""
         if not self.exists:
             return
         self._check()
@@ -39,17 +49,28 @@ class Shard:
         try:
             for chunk in records.chunks(self.path, len(self.numbers)):
                 self._check()
-                payloads, are_sound = chunk.checked()
-                for payload, is_sound in zip(payloads, are_sound):
-                    if is_sound:
-                        yield Record(number, position, payload)
-                    elif not salvage:
-                        raise records.DamagedFile(self.path, number - self.numbers.start, "")
-                    number, position = number + 1, position + len(payload) + records.FRAME_BYTES
+                numbers = range(number, number + chunk.count)
+                try:
+                    yield from [Run(numbers, payloads) for payloads in chunk.payloads()]
+                except records.DamagedFile:
+                    if not salvage:
+                        raise
+                    yield from _sound_records(chunk, numbers, position)
+                number, position = numbers.stop, position + chunk.used
         except records.DamagedFile as error:
             if not salvage:
                 good = f"{error.good:,} of its {len(self.numbers):,} episodes"
                 raise ValueError(f"{self.path} is damaged after {good}. {SALVAGE}") from None
+
+
+def _sound_records(chunk: records.Chunk, numbers: range, position: int) -> Iterator[Run]:
+    for number, data, is_sound in zip(numbers, *chunk.checked()):
+        if is_sound:
+            edges = np.array([0]), np.array([len(data)])
+            yield Run(
+                range(number, number + 1), Payloads(data, *edges, position + records.HEADER_BYTES)
+            )
+        position += len(data) + records.FRAME_BYTES
 
 
 def _counts(info: DatasetInfo, split: str) -> list[int]:
