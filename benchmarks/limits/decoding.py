@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from benchmarks.robot_work import CAMERA
 from benchmarks.work import Work, rate
-from trajectory_tools.formats import png
 
 FRAMES = 256  # For each core, in one step.
 
@@ -34,7 +33,7 @@ def windows(path: str, size: int | None) -> Work:
             if simplejpeg.is_jpeg(frame):
                 decode_jpeg(frame, buffer=target)
             else:
-                png.decode(frame, target)
+                tf.raw_ops.DecodePng(contents=frame)
 
     threads, targets = ThreadPoolExecutor(cores), np.empty((cores, *shape), np.uint8)
     measure = rate(lambda: list(threads.map(decode_all, targets)), cores * FRAMES / 2)

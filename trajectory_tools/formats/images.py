@@ -4,9 +4,9 @@ import functools
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from trajectory_tools._lazy import tf
-from trajectory_tools.formats import png, resizing
 from trajectory_tools.schema.specs import Array, Spec
 
 _JPEG_START = b"\xff\xd8\xff"
@@ -38,21 +38,10 @@ def decode(encoded: bytes, target: Array, size: tuple[int | None, ...]) -> None:
         )
         if is_exact and image.shape == target.shape:
             return
-    elif (image := _decoded_plain_png(encoded, target, size)) is None:
+    else:
         image = _decoded_by_tensorflow(encoded, channels, target.dtype)
         _check_size(image.shape[:2], size)
-    if image is not target:
-        put(image, target)
-
-
-def _decoded_plain_png(encoded: bytes, target: Array, size: tuple[int | None, ...]) -> Array | None:
-    """In the target itself, if it has that size. None leaves the image to TensorFlow."""
-    found = png.plain_size(encoded, target.shape[2])
-    if found is None or target.dtype != np.uint8:
-        return None
-    _check_size(found, size)
-    image = target if found == target.shape[:2] else np.empty((*found, target.shape[2]), np.uint8)
-    return image if png.decode(encoded, image) else None
+    put(image, target)
 
 
 @functools.lru_cache(maxsize=64)
@@ -92,12 +81,16 @@ def put(image: Array, target: Array) -> None:
     8-bit images are filtered bilinearly, with antialiasing. Others hold depths or labels, which
     must not be blended, so each pixel takes its nearest.
     """
-    height, width, _ = target.shape
+    height, width, channels = target.shape
     if image.shape[:2] == (height, width):
         target[...] = image
     elif image.dtype != np.uint8:
         rows = (2 * np.arange(height) + 1) * image.shape[0] // (2 * height)
         columns = (2 * np.arange(width) + 1) * image.shape[1] // (2 * width)
         target[...] = image[rows[:, None], columns]
-    else:
-        resizing.resize(image, target)
+    elif channels == 3:
+        target[...] = Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR)
+    else:  # Pillow would take a fourth channel for opacity, and weigh the others by it.
+        for channel in range(channels):
+            plane = Image.fromarray(image[..., channel])
+            target[..., channel] = plane.resize((width, height), Image.Resampling.BILINEAR)
