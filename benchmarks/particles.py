@@ -1,6 +1,10 @@
 """The real environment. It has a module to itself so that workers import little else."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from mpe2 import simple_spread_v4
@@ -16,6 +20,17 @@ _LONGER = 4
 
 def make(agents: int = AGENTS):
     return simple_spread_v4.parallel_env(N=agents, max_cycles=EPISODE_STEPS)
+
+
+@contextlib.contextmanager
+def pinning_new_processes() -> Iterator[None]:
+    """Gives a peer's workers what ours have: a core each, and no right to interrupt the driver."""
+    before = set(multiprocessing.active_children())
+    yield
+    cores = itertools.cycle(sorted(os.sched_getaffinity(0)))
+    for process, core in zip(set(multiprocessing.active_children()) - before, cores):
+        os.sched_setaffinity(process.pid, {core})
+        os.sched_setscheduler(process.pid, os.SCHED_BATCH, os.sched_param(0))
 
 
 def steady_rate(step: Callable[[], object], units: float) -> Measure:

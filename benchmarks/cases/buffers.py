@@ -86,8 +86,10 @@ def _datasets(small: Workload, image: Workload, in_graph: bool) -> Iterator[Case
         title += f"{load.name} windows of {length}" + (f", {_while_adding(load)}" if live else "")
         ours = [entry("ours.buffers.dataset", live=live, **options)]
         limit = entry("limits.tensors.constant", "constant dataset", live=live, **options)
-        if not in_graph:  # Our `next` passes tf.data by.
-            limit = entry("limits.arrays.gather", "bare gather", load=load, length=length)
+        if not in_graph:  # Our `next` passes tf.data by, and so may a peer.
+            shape = {"load": load, "length": length}
+            peers.append(entry(f"{_HAND}.datasets.converted", "NumPy", live=live, **shape))
+            limit = entry("limits.arrays.gather", "bare gather", **shape)
         yield Case(title, "batches/s", 2 if in_graph else 1.5, ours, peers, limit)
 
 

@@ -40,9 +40,11 @@ def collect_at_random(small: Workload, image: Workload) -> Iterator[Case]:
 
 def whole_job(small: Workload, image: Workload) -> Iterator[Case]:
     ours = [entry("ours.collect.job")]
-    peers = [
+    stock = [
         entry(f"{_TF_AGENTS}.job", "one call a tick", workers=0),
         entry(f"{_TF_AGENTS}.job", "one call a tick, 2 workers", workers=2),
     ]
     limit = entry("limits.collect.job", "steps and updates alone", workers=2)
-    yield Case("The demo: collect, sample and train 3 DQNs", "steps/s", 2, ours, peers, limit)
+    by_hand = entry("peers.by_hand.job.job", "one XLA call, NumPy rows, 2 workers", workers=2)
+    title = "The whole job: collect, sample and train 3 DQNs"
+    yield Case(title, "steps/s", 2, ours, [*stock, by_hand], limit)

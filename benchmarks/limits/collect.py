@@ -19,11 +19,12 @@ class _BareProcesses:
 
     def __init__(self, copies: int, agents: int, workers: int) -> None:
         context, self._pipes = multiprocessing.get_context("spawn"), []
-        for _ in range(workers):
-            ours, theirs = context.Pipe()
-            share = theirs, copies // workers, agents
-            context.Process(target=_play_on_request, args=share, daemon=True).start()
-            self._pipes.append(ours)
+        with particles.pinning_new_processes():
+            for _ in range(workers):
+                ours, theirs = context.Pipe()
+                share = theirs, copies // workers, agents
+                context.Process(target=_play_on_request, args=share, daemon=True).start()
+                self._pipes.append(ours)
 
     def play(self) -> None:
         for pipe in self._pipes:

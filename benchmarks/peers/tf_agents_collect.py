@@ -85,7 +85,8 @@ class _Pool:
     def __init__(self, copies: int, agents: int, workers: int) -> None:
         _allow_processes()
         shares = [functools.partial(_Share, copies // workers, agents)] * workers
-        self._pool = ParallelPyEnvironment(shares, start_serially=False)
+        with particles.pinning_new_processes():
+            self._pool = ParallelPyEnvironment(shares, start_serially=False)
         self._shape, self.close = (workers, copies // workers, agents), self._pool.close
 
     def reset(self) -> np.ndarray:

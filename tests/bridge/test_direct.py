@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import copy
 import itertools
 
 import numpy as np
@@ -124,6 +125,13 @@ def test_a_pass_loses_nothing_to_ctrl_c(compression, interrupted, tmp_path, monk
     with pytest.raises(KeyboardInterrupt):
         found.extend(iterator)
     assert_same_tensors([*found, *iterator], expected)
+
+
+def test_a_copy_of_an_iterator_shares_its_place():
+    dataset = datasets.single_pass(filled(), tt.Windows(1), 1)
+    iterator = iter(dataset)
+    found = [next(iterator), next(copy.copy(iterator)), *iterator]
+    assert_same_tensors(found, list(dataset))
 
 
 def test_threads_share_an_iterator_and_get_each_batch_once():

@@ -6,6 +6,7 @@ import minari
 import numpy as np
 import optree
 import pytest
+import tensorflow as tf
 import tensorflow_datasets as tfds
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
@@ -201,6 +202,15 @@ def test_rlds_fields_are_read_if_their_shape_is_fixed(tmp_path):
     their_rlds(tmp_path, steps, pair=tfds.features.Sequence(np.int32))
     with pytest.warns(UserWarning, match="leaving out .'pair'., for want of a fixed shape"):
         assert contents(tmp_path)[0].policy_info == ()
+
+
+def test_rlds_keeps_the_bits_of_bfloat16(tmp_path):
+    seen = np.float32([[0.5, -1.25], [3.5, 1e-3], [7, 2]]).astype(tf.bfloat16.as_numpy_dtype)
+    buffer = tt.ReplayBuffer()
+    buffer.add_episode(twin.stack(twin.episode(0, [1, 2], True))._replace(observation=seen))
+    tt.export(buffer, tmp_path / "run", format="rlds")
+    found = twin.all_rows(tmp_path / "run").observation
+    assert (found.dtype, found.tobytes()) == (seen.dtype, seen.tobytes())
 
 
 def test_faulty_rlds_folders(tmp_path):

@@ -34,6 +34,10 @@ class DirectIterator(internals.Deferred, internals.QuickIterator):
         self._block: tuple[list[Array], Bookmark] | None = None
         self._taken = 0  # Of the block's batches.
 
+    def __copy__(self) -> "DirectIterator":
+        """As with tf.data's, a copy shares its place."""
+        return self
+
     @property
     def element_spec(self) -> Any:
         return self._route.element_spec

@@ -8,7 +8,7 @@ import tensorflow as tf
 from benchmarks import data, reading
 from benchmarks.data import Workload
 from benchmarks.peers.by_hand.arrays import filled
-from benchmarks.work import Work, cycling, rate
+from benchmarks.work import Work, after, cycling, rate
 
 
 @functools.cache
@@ -61,6 +61,18 @@ def arrays(load: Workload, length: int, in_graph: bool, together: int) -> Work:
     """For one that takes a tick between batches, which costs variables a call of their own."""
     add_tick = cycling(filled(load).add_with_ages, data.ticks(load))
     return _work(load, _from_arrays(load, length, together), in_graph, add_tick)
+
+
+def converted(load: Workload, length: int, live: bool) -> Work:
+    """For a loop in Python, tensors need no tf.data."""
+    ring = filled(load)
+
+    def draw() -> dict[str, tf.Tensor]:
+        rows = ring.windows(load.batch_size, length)
+        return {name: tf.convert_to_tensor(leaf) for name, leaf in rows.items()}
+
+    step = after(cycling(ring.add_with_ages, data.ticks(load)), draw) if live else draw
+    return Work(rate(step), data.check_columns(load, draw()))
 
 
 def rebuilt(load: Workload, length: int) -> Work:

@@ -44,6 +44,13 @@ def write(load: Workload) -> Work:
     return files.writing(load, write_all, len(ticks) * load.lanes)
 
 
+def without_autotuning() -> tf.data.Options:
+    """It times every record, which takes a quarter of the time."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return options
+
+
 def _numbered_blocks(load: Workload) -> tf.data.Dataset:
     """Blocks of rows with the number of their shard, from one shard on each core."""
     leaves = data.example(load)
@@ -68,10 +75,8 @@ def _numbered_blocks(load: Workload) -> tf.data.Dataset:
 
     shards = tf.data.Dataset.from_tensor_slices(files.written_by_tf_agents(load)).enumerate()
     cores = os.cpu_count()
-    options = tf.data.Options()
-    options.autotune.enabled = False  # It times every record, which takes a quarter of the time.
     numbered = shards.interleave(read_shard, cores, num_parallel_calls=cores, deterministic=False)
-    return numbered.with_options(options)
+    return numbered.with_options(without_autotuning())
 
 
 def blocks(load: Workload) -> Work:

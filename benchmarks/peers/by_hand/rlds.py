@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks import episode_data, files
+from benchmarks.peers.by_hand.files import without_autotuning
 from benchmarks.work import Work, whole_jobs
 
 BLOCK_STEPS = 8192
@@ -26,8 +27,9 @@ def load(episodes: int, steps: int) -> Work:
 
     cores = os.cpu_count()
     blocks = tf.data.Dataset.from_tensor_slices(shards).interleave(
-        read_shard, cycle_length=cores, num_parallel_calls=cores
+        read_shard, cycle_length=cores, num_parallel_calls=cores, deterministic=False
     )
+    blocks = blocks.with_options(without_autotuning())
 
     def load_all() -> dict[str, np.ndarray]:
         parts = list(blocks.as_numpy_iterator())

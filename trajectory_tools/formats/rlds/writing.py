@@ -138,8 +138,8 @@ def _feature(spec: Spec, encoding: str) -> Any:
 
 
 def _is_rounded(spec: Spec) -> bool:
-    """Whether TFDS would store it as float32."""
-    return spec.dtype.kind in "fc" and spec.dtype != np.float32
+    """Whether a list of float32 or int64 would lose some of it."""
+    return spec.dtype.kind not in "iub" and spec.dtype != np.float32 and not spec.is_text
 
 
 def _encoding(spec: Spec) -> str:
