@@ -13,6 +13,7 @@ import trajectory_tools as tt
 from tests import twin
 from trajectory_tools import datasets
 from trajectory_tools.bridge import callbacks
+from trajectory_tools.store.store import Lease
 from trajectory_tools.views.reader import Reader
 
 VIEWS = [tt.Windows(2), tt.Transitions(2, 0.5), tt.Episodes(), tt.Rollouts(3), tt.Chunks(2, 3)]
@@ -125,6 +126,18 @@ def test_a_pass_loses_nothing_to_ctrl_c(compression, interrupted, tmp_path, monk
     with pytest.raises(KeyboardInterrupt):
         found.extend(iterator)
     assert_same_tensors([*found, *iterator], expected)
+
+
+def test_batches_drawn_ahead_stand_until_a_hundredth_of_the_rows_are_newer():
+    buffer = twin.filled(0, capacity=300, lanes=1, ticks=400)[0]
+    leases = [Lease(), Lease()]
+    for lease in leases:
+        lease.alive = np.ones(3, bool)
+        buffer.store.lease(lease)
+        buffer.add_episode(twin.stack(twin.episode(0, [1], True)))
+    assert [lease.alive.tolist() for lease in leases] == [[True, False, False], [True] * 3]
+    buffer.add_episode(twin.stack(twin.episode(0, [1], True)))
+    assert leases[1].void
 
 
 def test_a_copy_of_an_iterator_shares_its_place():

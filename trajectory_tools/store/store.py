@@ -70,7 +70,7 @@ class Store:
         self._returns: dict[float, Returns] = {}
         self.agents: dict[Hashable, Store] = {}  # Of a live joint stream: all that may join it.
         self.joint: Callable[[], Store | None] = lambda: None  # The other way, weakly.
-        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._leases = weakref.WeakKeyDictionary[Lease, int]()  # The row that ends each.
         self._leases_end = _NEVER
         self._batch_info, self._batch_lane = unnumbered(np.arange(0)), 0
 
@@ -154,7 +154,7 @@ class Store:
         except ValueError as error:
             self.refuse(error)
         if written > self._leases_end:
-            self._end_leases()
+            self._end_leases(written)
 
     def _change_lanes(self, ring: Ring, leaves: list[Array]) -> None:
         count, before = len(leaves[0]), len(self._batch_info)
@@ -188,15 +188,15 @@ class Store:
 
     def add_block(self, block: Block) -> None:
         with self.lock:
-            if self.declare(block.layout).append_block(block) > self._leases_end:
-                self._end_leases()
+            if (written := self.declare(block.layout).append_block(block)) > self._leases_end:
+                self._end_leases(written)
 
     def add_payload(self, payload: Array, row_info: Array, writer: str, lanes: int) -> None:
         """Numbered rows, for a ring that `takes_payload`. Call with the lock held."""
         ring = self.known_ring()
         first_lane = ring.index.first_lane(writer, lanes)
-        if ring.append_payload(payload, row_info, first_lane) > self._leases_end:
-            self._end_leases()
+        if (written := ring.append_payload(payload, row_info, first_lane)) > self._leases_end:
+            self._end_leases(written)
 
     def clear(self) -> None:
         with self.lock:
@@ -214,15 +214,16 @@ class Store:
         """Lets batches stand until 1% more rows have come, or the store is cleared or restored."""
         with self.lock:
             written = 0 if self.ring is None else self.ring.index.written
-            self._leases.add(lease)
-            self._leases_end = min(self._leases_end, written + len(self) // 100)
+            self._leases[lease] = end = written + len(self) // 100
+            self._leases_end = min(self._leases_end, end)
 
-    def _end_leases(self) -> None:
-        for lease in list(self._leases):
-            lease.void = True
-            lease.alive[1:] = False  # The first batch may be on its way.
-        self._leases.clear()
-        self._leases_end = _NEVER
+    def _end_leases(self, written: int = _NEVER) -> None:
+        for lease, end in list(self._leases.items()):
+            if written > end:
+                lease.void = True
+                lease.alive[1:] = False  # The first batch may be on its way.
+                del self._leases[lease]
+        self._leases_end = min(self._leases.values(), default=_NEVER)
 
     def anchors(self, reach: Reach, episodes: EpisodeFilter) -> Anchors:
         """Updated only here, so that idle views cost nothing. Call with the lock held."""
