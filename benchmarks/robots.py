@@ -3,7 +3,8 @@
 import argparse
 import contextlib
 import tempfile
-from statistics import median
+from pathlib import Path
+from statistics import mean
 from typing import NamedTuple
 
 from benchmarks import robot_data
@@ -18,7 +19,7 @@ CASES = {
     "png": ("png", None),
 }
 PEERS = {"tf.data": "peers.by_hand.robots.windows", "Grain": "peers.grain.windows"}
-SECONDS = 1.4
+SECONDS = 3
 
 
 class Comparison(NamedTuple):
@@ -30,7 +31,8 @@ class Comparison(NamedTuple):
     limits: list[float]
 
     def rate(self, name: str) -> float:
-        return median(one.rate for one in self.rounds[name])
+        """A mean: a median would leave out the rounds in which a shuffle buffer is refilled."""
+        return mean(one.rate for one in self.rounds[name])
 
 
 def _build(worker: Worker, one: Entry) -> Start:
@@ -40,6 +42,8 @@ def _build(worker: Worker, one: Entry) -> Start:
 def compare(name: str, size: int | None, rounds: int) -> Comparison:
     """Each contestant has a new process, so that it starts cold and its peak is its own."""
     shape, options = robot_data.SHAPES[name], {"path": str(robot_data.folder(name)), "size": size}
+    for shard in Path(options["path"]).iterdir():
+        shard.read_bytes()  # Into the page cache.
     with contextlib.ExitStack() as stack:
         indexes = stack.enter_context(tempfile.TemporaryDirectory())
         entries = {"ours": entry("ours.robots.windows", indexes=indexes, **options)}
@@ -70,9 +74,9 @@ def compare(name: str, size: int | None, rounds: int) -> Comparison:
 def _summary(found: Comparison) -> str:
     best, ours = max(PEERS, key=found.rate), [one.rate for one in found.rounds["ours"]]
     ratios = [rate / other.rate for rate, other in zip(ours, found.rounds[best])]
-    share = median(rate / limit for rate, limit in zip(ours, found.limits))
+    ratio, share = mean(ours) / found.rate(best), mean(ours) / mean(found.limits)
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    return f"| {found.title} | {best} | {median(ratios):.2f}x | {spread} | {share:.0%} |"
+    return f"| {found.title} | {best} | {ratio:.2f}x | {spread} | {share:.0%} |"
 
 
 def _details(found: Comparison) -> list[str]:
@@ -86,7 +90,7 @@ def _details(found: Comparison) -> list[str]:
             f"{found.rounds[name][-1].memory / 1e9:.2f} | "
             f"{start.episodes:,} of {found.uniform:,.0f} | {first} |"
         )
-    return [*lines, f"| {found.title} | bare decoding | {median(found.limits):,.0f} | | | |"]
+    return [*lines, f"| {found.title} | bare decoding | {mean(found.limits):,.0f} | | | |"]
 
 
 def main() -> None:
