@@ -1,11 +1,11 @@
 """Episodes to `tf.train.Example` bytes as TFDS writes them, a field of many episodes at a time."""
 
-import functools
 import itertools
 
 import numpy as np
 from isal import isal_zlib
 
+from trajectory_tools.formats.tfrecord.encoder import field_head
 from trajectory_tools.formats.tfrecord.examples import BYTES_LIST, FLOAT_LIST, INT64_LIST
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.store.helper import cores, in_order
@@ -83,22 +83,12 @@ def _varints(values: Array) -> tuple[bytes, Array]:
 
 def _feature_head(key: str, kind: int, size: int) -> bytes:
     """All of a map entry that comes before a list's values, which have this size."""
-    head = b"" if kind == BYTES_LIST else _head(_VALUES, size)
+    head = b"" if kind == BYTES_LIST else field_head(_VALUES, size)
     for number in (kind, _FEATURE):
-        head = _head(number, len(head) + size) + head
-    head = _head(_KEY, len(key.encode())) + key.encode() + head
-    return _head(_ENTRY, len(head) + size) + head
+        head = field_head(number, len(head) + size) + head
+    head = field_head(_KEY, len(key.encode())) + key.encode() + head
+    return field_head(_ENTRY, len(head) + size) + head
 
 
 def _heads(number: int, sizes: list[int]) -> list[bytes]:
-    return list(map(_head, itertools.repeat(number), sizes))
-
-
-@functools.lru_cache(maxsize=4096)
-def _head(number: int, size: int) -> bytes:
-    """What precedes a protobuf field's contents."""
-    head = [number << 3 | 2]
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*head, size])
+    return list(map(field_head, itertools.repeat(number), sizes))

@@ -120,18 +120,18 @@ def _width(pieces: _Pieces) -> int:
 
 
 def _message(number: int, pieces: _Pieces) -> _Pieces:
-    head = _head(number, _width(pieces))
+    head = field_head(number, _width(pieces))
     if isinstance(pieces[0], bytes):
         return [head + pieces[0], *pieces[1:]]
     return [head, *pieces]
 
 
 def _field(number: int, contents: bytes) -> bytes:
-    return _head(number, len(contents)) + contents
+    return field_head(number, len(contents)) + contents
 
 
 @functools.lru_cache(maxsize=4096)
-def _head(number: int, length: int) -> bytes:
+def field_head(number: int, length: int) -> bytes:
     """What a length-delimited protobuf field starts with."""
     head = [number << 3 | 2]
     while length > 127:
