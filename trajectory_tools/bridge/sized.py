@@ -128,7 +128,7 @@ class _Dataset(internals.DatasetWrapper):
 
 class _DirectDataset(internals.Deferred, _Dataset):
     def __init__(self, route: Route, length: Length) -> None:
-        self._route, self._count, self._turn = route, length, threading.RLock()
+        self._count, self._turn = length, threading.RLock()
         self.length = length if callable(length) else None
         self.latest, self._repeated = lambda: None, None
         usual = self._traced = functools.cache(lambda: route.traced(route.open_at))
@@ -137,13 +137,13 @@ class _DirectDataset(internals.Deferred, _Dataset):
             """It may start part of the way through, so it has no length to assert."""
             return _ended(usual() if open_at is route.open_at else route.traced(open_at), None)
 
-        self._iterators_route = route._replace(traced=for_iterator)
+        self._route = route._replace(traced=for_iterator)
 
     def _make(self) -> Any:
         return internals.DatasetWrapper(_ended(self._traced(), self._count))
 
     def _eager_iterator(self) -> Any:
-        return DirectIterator(self._iterators_route)
+        return DirectIterator(self._route)
 
     @property
     def element_spec(self) -> Any:

@@ -153,8 +153,7 @@ class Store:
             written = ring.append(leaves, self._batch_info, self._batch_lane)
         except ValueError as error:
             self.refuse(error)
-        if written > self._leases_end:
-            self._end_leases(written)
+        self._end_leases(written)
 
     def _change_lanes(self, ring: Ring, leaves: list[Array]) -> None:
         count, before = len(leaves[0]), len(self._batch_info)
@@ -188,15 +187,13 @@ class Store:
 
     def add_block(self, block: Block) -> None:
         with self.lock:
-            if (written := self.declare(block.layout).append_block(block)) > self._leases_end:
-                self._end_leases(written)
+            self._end_leases(self.declare(block.layout).append_block(block))
 
     def add_payload(self, payload: Array, row_info: Array, writer: str, lanes: int) -> None:
         """Numbered rows, for a ring that `takes_payload`. Call with the lock held."""
         ring = self.known_ring()
         first_lane = ring.index.first_lane(writer, lanes)
-        if (written := ring.append_payload(payload, row_info, first_lane)) > self._leases_end:
-            self._end_leases(written)
+        self._end_leases(ring.append_payload(payload, row_info, first_lane))
 
     def clear(self) -> None:
         with self.lock:
@@ -218,6 +215,9 @@ class Store:
             self._leases_end = min(self._leases_end, end)
 
     def _end_leases(self, written: int = _NEVER) -> None:
+        """Those that end before this many rows are written; by default, all."""
+        if written <= self._leases_end:
+            return
         for lease, end in list(self._leases.items()):
             if written > end:
                 lease.void = True

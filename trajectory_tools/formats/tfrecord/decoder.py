@@ -16,8 +16,7 @@ from trajectory_tools.schema.specs import Spec
 def decode(payloads: Any, described: Sidecar) -> list[Any]:
     """The leaves `[rows, ...]`. Our files add one more, the row info."""
     names, specs = described.layout.names, described.layout.specs
-    chosen = range(len(names))
-    features = {f"{i}": _feature(specs[i]) for i in chosen if specs[i].size}
+    features = {f"{i}": _feature(spec) for i, spec in enumerate(specs) if spec.size}
     keys = [names[int(i)] for i in features]
     if described.ours:
         features["row_info"] = ([len(COLUMNS)], tf.int64)
@@ -37,8 +36,9 @@ def decode(payloads: Any, described: Sidecar) -> list[Any]:
     )
     found = dict(zip(features, parsed.dense_values))
     count = tf.shape(payloads)[0]
-    leaves = [_leaf(found.get(f"{i}"), specs[i], count, not described.ours) for i in chosen]
-    if not described.ours:
+    is_foreign = not described.ours
+    leaves = [_leaf(found.get(f"{i}"), spec, count, is_foreign) for i, spec in enumerate(specs)]
+    if is_foreign:
         return leaves
     with tf.control_dependencies(
         [tf.Assert(tf.reduce_all(found["row_info"][:, 0] <= VERSION), [NEWER])]

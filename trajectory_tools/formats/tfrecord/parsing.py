@@ -35,8 +35,9 @@ def parsed(
     """Some `fields` of the records, or all. One chunk is parsed while the next is read."""
     large = {field for path in encoded for field in _stored_as(shard, path)}
     wanted = range(len(shard.sidecar.layout.specs)) if fields is None else fields
+    parse = parser.of(shard.sidecar).parse
     for payloads in one_ahead(_chunks(shard)):
-        yield parser.of(shard.sidecar).parse(shard.path, payloads, wanted, large, container)
+        yield parse(shard.path, payloads, wanted, large, container)
 
 
 def _chunks(shard: Shard) -> Iterator[Payloads]:
