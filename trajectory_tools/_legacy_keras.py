@@ -1,5 +1,6 @@
 """Points `tf.keras` at tf-keras when TF-Agents is installed, whichever was imported first."""
 
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -17,6 +18,8 @@ def wanted() -> bool:
 def select() -> None:
     """Must run before TF-Agents is imported: on Keras 3 its networks have no variables."""
     if not wanted() or (_SWITCH in os.environ and "tensorflow" not in sys.modules):
+        return
+    if importlib.metadata.version("keras").startswith("2."):  # TensorFlow 2.15's needs no help.
         return
     os.environ[_SWITCH] = "1"
     tf = sys.modules.get("tensorflow")
