@@ -7,6 +7,7 @@ import os
 from unittest import mock
 
 import numpy as np
+import psutil
 import tensorflow as tf
 
 import trajectory_tools as tt
@@ -150,3 +151,8 @@ def killed_states(folder, work):
     with intercepted(folder, watch):
         work()
     return states
+
+
+def files_mapped_in(folder):
+    """Scratch files have no name, so a listing does not show them."""
+    return {found.path for found in psutil.Process().memory_maps() if folder.name in found.path}

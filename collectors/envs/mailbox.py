@@ -55,6 +55,6 @@ class Mailbox:
 
 def _nameless_file() -> int:
     if hasattr(os, "memfd_create"):  # Unlike /dev/shm, it is not kept small in containers.
-        return os.memfd_create("records")
+        return int(os.memfd_create("records"))
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -1,17 +1,13 @@
 """What runs in a worker's process."""
 
-import os
 import pickle
-import sys
-import threading
-import time
 import traceback
 from collections.abc import Hashable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
+from trajectory_tools.collectors.envs import launching
 from trajectory_tools.collectors.envs.mailbox import Mailbox
 from trajectory_tools.collectors.envs.steps import Copies, Tick, newest
 from trajectory_tools.schema.specs import Array
@@ -19,12 +15,7 @@ from trajectory_tools.schema.specs import Array
 
 def serve() -> None:
     """A worker's life: makes its copies, then answers each request with a tick."""
-    pipe_end, mailbox_end, parent = map(int, sys.argv[1:4])
-    del sys.argv[1:]
-    os.set_inheritable(pipe_end, False)
-    os.set_inheritable(mailbox_end, False)
-    pipe, mailbox = Connection(pipe_end), Mailbox(mailbox_end)
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    pipe, mailbox = launching.attach()
     server: _Server | None = None
     try:
         while True:
@@ -82,11 +73,3 @@ class _Server:
         records = [*tick.final.values(), *tick.acting.values()]
         self._mailbox.put(records)
         return new_specs, list(tick.final), list(tick.acting), [one.nbytes for one in records]
-
-
-def _follow(parent: int) -> None:
-    """Ends a worker whose parent was killed while the environment was busy."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    time.sleep(1)  # An idle worker sees the pipe close, and shuts its environments down.
-    os._exit(1)

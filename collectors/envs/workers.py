@@ -1,32 +1,22 @@
-"""Copies in subprocesses.
-
-A worker is a fresh interpreter that imports `serving` and the environment, and nothing else:
-`multiprocessing` would run the user's main module, and with it TensorFlow.
-"""
+"""Copies in subprocesses."""
 
 import contextlib
 import os
 import pickle
-import select
-import socket
 import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from trajectory_tools.collectors.envs import serving
+from trajectory_tools.collectors.envs import launching, serving
 from trajectory_tools.collectors.envs.mailbox import Mailbox
 from trajectory_tools.collectors.envs.steps import Actions, AgentSpec, Copies, Tick
 from trajectory_tools.schema.rows import JOINT, label
 from trajectory_tools.schema.specs import Array
-
-_START = f"import sys; sys.path[:] = sys.argv[4:]; from {serving.__name__} import serve; serve()"
-_COMMAND = (sys.executable, "-X", "faulthandler", "-c", _START)
 
 
 class WorkerError(RuntimeError):
@@ -36,21 +26,10 @@ class WorkerError(RuntimeError):
 class _Worker:
     def __init__(self, make: Callable[[], Copies], core: int | None) -> None:
         payload = cloudpickle.dumps(make)
-        ours, theirs = socket.socketpair()
         self.mailbox = Mailbox()
-        descriptors = theirs.fileno(), self.mailbox.descriptor
-        with theirs:
-            self._process = subprocess.Popen(
-                [*_COMMAND, *map(str, descriptors), str(os.getpid()), *sys.path],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is the driver's to handle.
-            )
+        self._process, self._pipe = launching.start(serving.serve, self.mailbox)
         if core is not None:
             _keep_on(core, self._process.pid)
-        self._pipe = Connection(ours.detach())
-        self._poll = select.poll()
-        self._poll.register(self._pipe.fileno(), select.POLLIN)
         self.stop = weakref.finalize(
             self, _stop, self._pipe, self.mailbox, self._process, os.getpid()
         )
@@ -66,7 +45,7 @@ class _Worker:
 
     def receive(self) -> Any:
         try:
-            while not self._poll.poll(500):  # A child of its own may hold a dead worker's pipe.
+            while not self._pipe.poll(0.5):  # A child of its own may hold a dead worker's pipe.
                 if self._process.poll() is not None:
                     raise EOFError
             failure, reply = pickle.loads(self._pipe.recv_bytes())
@@ -97,15 +76,14 @@ def _cores(workers: int) -> list[int | None]:
 
 
 def _keep_on(core: int, process: int) -> None:
-    with contextlib.suppress(OSError):  # Some sandboxes refuse, which costs only speed.
-        os.sched_setaffinity(process, {core})
-        # Waking it then does not interrupt the driver, which has the others still to wake.
-        os.sched_setscheduler(process, os.SCHED_BATCH, os.sched_param(0))
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Some sandboxes refuse, which costs only speed.
+            os.sched_setaffinity(process, {core})
+            # Waking it then does not interrupt the driver, which has the others still to wake.
+            os.sched_setscheduler(process, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _stop(
-    pipe: Connection, mailbox: Mailbox, process: "subprocess.Popen[bytes]", parent: int
-) -> None:
+def _stop(pipe: Any, mailbox: Mailbox, process: "subprocess.Popen[bytes]", parent: int) -> None:
     pipe.close()
     mailbox.close()
     if os.getpid() == parent:

@@ -4,7 +4,6 @@ What acting costs is the call into TensorFlow, not the arithmetic. So all polici
 one tensor of bytes, and so do their outputs.
 """
 
-import contextlib
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from trajectory_tools.bridge import internals
-from trajectory_tools.collectors.policies import determinism
+from trajectory_tools.collectors.policies import determinism, toolchain
 from trajectory_tools.collectors.policies.bound import BoundPolicy
 from trajectory_tools.collectors.policies.contents import Part
 from trajectory_tools.collectors.policies.rewriting import RANDOM_OPS, seeded
@@ -98,20 +97,19 @@ class CompiledCall:
         ]
 
     def _first_call(self, inputs: list[list[Array]], packed: Array) -> tf.Tensor:
-        def attempt(jit: bool) -> tf.Tensor:
-            function = tf.function(
-                lambda raw: self._trace(raw, inputs), jit_compile=jit, autograph=False
-            )
+        def attempt(jit: bool, device: str) -> tf.Tensor:
+            def trace(raw: tf.Tensor) -> tf.Tensor:
+                with tf.device(device):
+                    return self._trace(raw, inputs)
+
+            function = tf.function(trace, jit_compile=jit, autograph=False)
             traced = function.get_concrete_function(tf.TensorSpec(packed.shape, tf.uint8))
             call = internals.direct_call(traced, unwanted=RANDOM_OPS)
             result = call(packed)
             self._call = call  # Only once it is known to work.
             return result
 
-        if self._jit is None:
-            with contextlib.suppress(tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-                return attempt(True)
-        return attempt(bool(self._jit))  # Some op has no XLA form; real faults recur here.
+        return toolchain.run_first_that_works(attempt, self._jit)
 
     def _trace(self, raw: tf.Tensor, inputs: list[list[Array]]) -> tf.Tensor:
         sizes = [array.nbytes for arrays in inputs for array in arrays]

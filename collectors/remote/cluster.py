@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import socket
 import threading
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -16,6 +18,7 @@ except ImportError as error:
 
 # Ray asks the cloud's metadata service about any TPU that it finds, so it is told of none.
 NODE_OPTIONS: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
+_ANSWER_SECONDS = 10
 _SETTINGS = {
     # Despite its name it holds on Linux too. Without it Ray finds its address by opening a socket
     # towards a public one, even when given 127.0.0.1, and then listens on every interface.
@@ -50,7 +53,7 @@ class _Connection:
         """Yields whether the cluster is a local one of our own."""
         with self._lock:
             if not ray.is_initialized():
-                self._connect(address or "local")
+                self._connect(address)
             elif address not in (None, self._address, ray.get_runtime_context().gcs_address):
                 raise ValueError(
                     f"Ray is already connected elsewhere, so it cannot join {address!r}. Leave "
@@ -66,13 +69,32 @@ class _Connection:
                     self._address = None
                     ray.shutdown()
 
-    def _connect(self, address: str) -> None:
+    def _connect(self, address: str | None) -> None:
+        origin = "address"
+        if address in (None, "auto") and os.getenv("RAY_ADDRESS"):  # As in `ray.init`.
+            origin, address = "RAY_ADDRESS", os.environ["RAY_ADDRESS"]
+        address = address or "local"
         if address == "local":
             with loopback():
                 ray.init("local", **NODE_OPTIONS)
         else:
+            if address != "auto":
+                _check_answers(address, origin)
             ray.init(address)
         self._address = address
+
+
+def _check_answers(address: str, origin: str) -> None:
+    """Ray itself keeps trying for many minutes. An address without a port is left to it."""
+    try:
+        parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is not None:
+            socket.create_connection((parts.hostname, parts.port), _ANSWER_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise ConnectionError(
+            f"no Ray cluster answers at {origin}={address!r} ({error}). Start the cluster, or "
+            'pass address="local" for a new one on this machine.'
+        ) from None
 
 
 connection = _Connection().use

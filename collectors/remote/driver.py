@@ -48,8 +48,8 @@ class RayDriver(Driver):
     Args:
         variables: The models, variables and arrays that the policies' functions use.
         actors: How many.
-        address: A cluster to join. By default the one that Ray is connected to, or else a new one
-            on this machine that listens on loopback only.
+        address: A cluster to join. By default the one that Ray is connected to, the one that
+            `RAY_ADDRESS` names, or else a new one on this machine that listens on loopback only.
         policy_factory: Makes an actor's policies from its environment, where `policies` cannot be
             pickled. Their weights are replaced by those of `policies`, by default its result here.
         directory: Each actor writes its own shards into this folder, which all must see.

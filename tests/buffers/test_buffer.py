@@ -12,6 +12,7 @@ from tf_agents.replay_buffers.tf_uniform_replay_buffer import TFUniformReplayBuf
 
 import trajectory_tools as tt
 from tests import twin
+from tests.faults import files_mapped_in
 from tests.twin import FIRST, LAST, MID, assert_same, episode, example, row, stack, whole
 from trajectory_tools import datasets
 
@@ -177,10 +178,10 @@ def test_memory_is_committed_as_it_fills():
 
 def test_a_disk_buffer_removes_its_file(tmp_path):
     buffer = example(directory=tmp_path)
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(files_mapped_in(tmp_path)) == 1
     del buffer
     gc.collect()
-    assert not list(tmp_path.iterdir())
+    assert not files_mapped_in(tmp_path) and not list(tmp_path.iterdir())
 
 
 @pytest.mark.slow

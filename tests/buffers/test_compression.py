@@ -14,6 +14,7 @@ from mpe2 import simple_spread_v4
 
 import trajectory_tools as tt
 from tests import twin
+from tests.faults import files_mapped_in
 from tests.frames import VIEWS, Scene, assert_same_samples, fill, hasten, noise, pair, with_frames
 from tests.twin import assert_same, stack
 from trajectory_tools import collectors, datasets
@@ -137,12 +138,12 @@ def test_a_full_disk_refuses_the_rows_and_the_files_go(tmp_path, monkeypatch):
             buffer.add_episode(frames[:29:-1])
         with pytest.raises(OSError, match="No space"):
             tt.ReplayBuffer(compress=True, directory=tmp_path).add_episode(frames)
-    assert len(buffer) == 30 and len(os.listdir(tmp_path)) == 2
+    assert len(buffer) == 30 and len(files_mapped_in(tmp_path)) == 2
     buffer.add_episode(frames[30:])
     assert_same(buffer.gather_all()[0].numpy(), frames)
     del buffer
     gc.collect()
-    assert os.listdir(tmp_path) == []
+    assert not files_mapped_in(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -114,6 +114,7 @@ class Tape:
 def settings():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray leaves one in ~/.ray.
+        patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("PYTHONPATH", str(Path(__file__).parent.parent.parent), prepend=os.pathsep)
         yield
 
@@ -269,6 +270,31 @@ class TestTwoNodes:
                 Counter, address=address, actor_options={"num_cpus": 9}, start_timeout=0.2, seed=0
             )
         assert not ray.is_initialized()
+
+    def test_rays_own_variable_names_the_cluster(self, address, monkeypatch):
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        with collectors.RayDriver(Counter, actors=1, seed=0) as driver:
+            assert driver.run(episodes=2).episodes == 2
+            assert ray.get_runtime_context().gcs_address == address
+            assert len(ray.nodes()) == 2
+        assert not ray.is_initialized()
+
+
+def test_a_stopped_cluster_is_an_error_and_an_argument_overrides_the_variable(monkeypatch):
+    with ray_cluster.loopback():
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=1, **ray_cluster.NODE_OPTIONS)
+            address = cluster.address
+        finally:
+            cluster.shutdown()
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        for given, origin in ((None, "RAY_ADDRESS"), ("auto", "RAY_ADDRESS"), (address, "address")):
+            with pytest.raises(ConnectionError, match=f"answers at {origin}='{address}'"):
+                collectors.RayDriver(Counter, address=given)
+            assert not ray.is_initialized()
+    with collectors.RayDriver(Counter, address="local", actors=1, seed=0) as driver:
+        assert driver.run(episodes=2).episodes == 2
 
 
 def test_one_actor_on_a_ray_of_its_own(tmp_path):

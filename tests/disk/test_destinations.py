@@ -279,17 +279,13 @@ def test_a_fork_reads_a_disk_buffer_only_while_it_is_intact(tmp_path):
     assert "overwritten" in late()
 
 
-def test_a_killed_buffers_file_is_removed_by_the_next(tmp_path):
-    live = numbered(10, directory=tmp_path)
+def test_a_killed_buffer_leaves_no_file(tmp_path):
     child = fork.Process(
         target=lambda: (numbered(20, directory=tmp_path), os.kill(os.getpid(), signal.SIGKILL))
     )
     child.start()
     child.join()
-    before = set(os.listdir(tmp_path))
-    following = numbered(30, directory=tmp_path)
-    assert (len(before), len(before & set(os.listdir(tmp_path)))) == (2, 1)
-    assert len(live) == len(following) == 3
+    assert (child.exitcode, os.listdir(tmp_path)) == (-signal.SIGKILL, [])
 
 
 @pytest.mark.parametrize("name", ["", "actor"])

@@ -14,6 +14,7 @@ import os
 import re
 import secrets
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ class Claim:
 
     def __init__(self, folder: str, purpose: str) -> None:
         self.folder, self.purpose = folder, purpose
-        self.path = self._key = ""
+        self.path = ""
         self._resources = contextlib.ExitStack()
 
     def acquire(self) -> None:
@@ -63,9 +64,8 @@ class Claim:
 
     def _create(self) -> None:
         name = f"{_PREFIX}{_process()}-{secrets.token_hex(4)}-{self.purpose}"
-        self._key = paths.canonical(paths.join(self.folder, name))
         self.path = paths.join(self.folder, name)
-        _held[self._key] = self
+        _held[name] = self
         filesystem.make_folders(self.path)
         if paths.is_url(self.path):
             _renew(self.path)
@@ -103,7 +103,7 @@ class Claim:
 
     def abandon(self) -> None:
         """Ends the claim and leaves its folder, as a kill would, for the next writer to tidy."""
-        _held.pop(self._key, None)
+        _held.pop(paths.name(self.path), None)
         self.path = ""
         self._resources.close()
 
@@ -162,7 +162,8 @@ class OtherClaim:
         """Yields whether it is dead. If it is local and dead, it stays so meanwhile."""
         is_ours = paths.name(self.path).startswith(f"{_PREFIX}{_process()}-")
         if is_ours:  # On NFS, a process can take its own locks again.
-            yield paths.canonical(self.path) not in _held
+            held = _held.get(paths.name(self.path))  # This may be a copy of its folder.
+            yield held is None or not filesystem.is_same(held.path, self.path)
         elif paths.is_url(self.path):
             yield self._has_expired()
         else:
@@ -201,6 +202,8 @@ def _keep_renewing(claim: str, released: threading.Event) -> None:
 
 def _empty(claim: str) -> None:
     """The owner and the lock go last, so that what an interruption leaves is still a claim."""
-    last = (_OWNER, _REVOKED, _LOCK)
-    for name in [*(name for name in filesystem.names(claim) if name not in last), *last]:
+    last = (_OWNER, _REVOKED)
+    for name in [*(name for name in filesystem.names(claim) if name not in (*last, _LOCK)), *last]:
         filesystem.remove_tree(paths.join(claim, name))
+    if sys.platform != "win32":  # There a lock's file cannot go while held, and goes on release.
+        filesystem.remove(paths.join(claim, _LOCK))

@@ -8,12 +8,14 @@ import re
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from trajectory_tools._lazy import tf
 from trajectory_tools.disk import paths
 
+T = TypeVar("T")
 MOST_COMPRESSION = 1100
 """No file holds more than this many times its size: deflate stays below it, even on zeros."""
 
@@ -34,6 +36,8 @@ def os_errors() -> Iterator[None]:
 
 # `os.path.exists`, `gfile.isdir` and their kin answer "no" when the storage fails. These raise.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_INVALID_NAME = 123  # What Windows answers for a name that no file can have, such as a glob.
+_SHARING_RETRIES = 40 if sys.platform == "win32" else 0
 
 
 @contextlib.contextmanager
@@ -42,8 +46,18 @@ def _unless_absent() -> Iterator[None]:
         with os_errors():
             yield
     except OSError as error:
-        if not isinstance(error, FileNotFoundError) and error.errno not in _ABSENT:
+        is_absent = isinstance(error, FileNotFoundError) or error.errno in _ABSENT
+        if not is_absent and getattr(error, "winerror", None) != _INVALID_NAME:
             raise
+
+
+def _when_free(operation: Callable[..., T], *arguments: str) -> T:
+    """Windows refuses a file that a reader has open, or that is being replaced. That passes."""
+    for _ in range(_SHARING_RETRIES):
+        with contextlib.suppress(PermissionError):
+            return operation(*arguments)
+        time.sleep(0.05)
+    return operation(*arguments)
 
 
 def exists(path: str) -> bool:
@@ -57,6 +71,15 @@ def is_folder(path: str) -> bool:
         if paths.is_url(path):
             return bool(tf.io.gfile.isdir(path) or tf.io.gfile.stat(path).is_directory)
         return stat.S_ISDIR(os.stat(path).st_mode)
+    return False
+
+
+def is_same(path: str, other: str) -> bool:
+    """Whether two paths lead to one file, by way of links, mounts or another case of letters."""
+    if path == other or paths.is_url(path) or paths.is_url(other):
+        return path == other
+    with _unless_absent():
+        return os.path.samefile(path, other)
     return False
 
 
@@ -123,10 +146,8 @@ def escaped(path: str) -> str:
 
 @contextlib.contextmanager
 def opened(path: str, mode: str) -> Iterator[Any]:
-    with (
-        os_errors(),
-        tf.io.gfile.GFile(path, mode) if paths.is_url(path) else open(path, mode) as file,
-    ):
+    opener = tf.io.gfile.GFile if paths.is_url(path) else open
+    with os_errors(), _when_free(opener, path, mode) as file:
         yield file
 
 
@@ -162,7 +183,7 @@ def rename(source: str, target: str) -> None:
     if paths.is_url(source):
         tf.io.gfile.rename(source, target, overwrite=True)
     else:
-        os.replace(source, target)
+        _when_free(os.replace, source, target)
 
 
 @os_errors()
@@ -184,7 +205,7 @@ def remove(path: str) -> None:
         if paths.is_url(path):
             tf.io.gfile.remove(path)
         else:
-            os.remove(path)
+            _when_free(os.remove, path)
 
 
 def remove_if_empty(folder: str) -> None:

@@ -7,11 +7,13 @@ import re
 PathLike = str | os.PathLike[str]
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+:"  # Two letters or more, so that a drive is not one.
+# What comes before the path in a file URL. On Windows that includes the slash before a drive.
+_FILE_URL = r"^file://(localhost)?" + (r"(/(?=[A-Za-z]:)|(?=/))" if os.name == "nt" else "(?=/)")
 
 
 def resolve(path: PathLike) -> str:
     """A URL without a final slash, or an absolute local path that no `chdir` can change."""
-    text = re.sub(r"^file://(localhost)?(?=/)", "", os.fsdecode(path))
+    text = re.sub(_FILE_URL, "", os.fsdecode(path))
     if not text:
         raise ValueError('the path is empty. For the working folder, pass ".".')
     if is_url(text):
@@ -48,10 +50,10 @@ def join(folder: str, *names: str) -> str:
 
 def parent(path: str) -> str:
     """The folder that holds a resolved path. A root is its own parent."""
+    if not is_url(path):
+        return os.path.dirname(path)
     folder = path.rpartition("/")[0]
-    if not folder or folder.endswith((":", ":/")):
-        return f"{folder}/"
-    return folder
+    return f"{folder}/" if folder.endswith(":/") else folder
 
 
 def name(path: str) -> str:
@@ -60,7 +62,7 @@ def name(path: str) -> str:
 
 def canonical(path: str) -> str:
     """The same text for every path to one file."""
-    return path if is_url(path) else os.path.realpath(path)
+    return path if is_url(path) else os.path.realpath(path).replace(os.sep, "/")
 
 
 def stays_inside(relative: str) -> bool:

@@ -3,14 +3,29 @@
 Unlike a memory map, reading keeps the file's pages out of the process's memory.
 """
 
+import collections
 import itertools
 import os
+import threading
 
 import google_crc32c
 
 from trajectory_tools.schema.specs import Array
 
 checksum = google_crc32c.value
+_READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)  # Windows otherwise translates newlines.
+_position_locks: dict[int, threading.Lock] = collections.defaultdict(threading.Lock)
+
+
+def _seek_and_read(descriptor: int, length: int, offset: int) -> bytes:
+    """For Windows, which has no `pread`, and no forks that would share the position."""
+    with _position_locks[descriptor]:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, length)
+
+
+read_at = getattr(os, "pread", _seek_and_read)
+"""Up to `length` bytes at `offset`. Threads may share a descriptor."""
 
 
 class ChangedFile(OSError):
@@ -18,9 +33,9 @@ class ChangedFile(OSError):
 
 
 def read(descriptor: int, path: str, places: Array) -> list[bytes]:
-    """`places` have an `offset`, a `length` and a `checksum`. Threads may share a descriptor."""
+    """`places` have an `offset`, a `length` and a `checksum`."""
     offsets, lengths = places["offset"].tolist(), places["length"].tolist()
-    found = list(map(os.pread, itertools.repeat(descriptor), lengths, offsets))
+    found = list(map(read_at, itertools.repeat(descriptor), lengths, offsets))
     if list(map(checksum, found)) != places["checksum"].tolist():
         raise ChangedFile(
             f"{path} was changed or damaged after it was indexed: a value has a bad checksum. "
@@ -31,7 +46,7 @@ def read(descriptor: int, path: str, places: Array) -> list[bytes]:
 
 def read_file(path: str, places: Array) -> list[bytes]:
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, _READ_BYTES)
     except FileNotFoundError:
         raise FileNotFoundError(
             f"{path} was deleted after its dataset was opened. Open it again."

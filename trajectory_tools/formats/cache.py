@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -106,7 +107,7 @@ class Entry:
             return ranges.read(self._file.fileno(), self._path, places)
         except ranges.ChangedFile:
             with contextlib.suppress(OSError):
-                os.remove(self._path)
+                _discard(self._path)
             raise DamagedEntry(
                 f"the cached index {self._path} is damaged. Open the dataset again to rebuild it."
             ) from None
@@ -117,6 +118,14 @@ class Entry:
             (part,) = self.read(np.array([tuple(place)], PLACE))
             flat[number * _PART_BYTES :][: len(part)] = np.frombuffer(part, np.uint8)
         return array
+
+
+def _discard(path: str) -> None:
+    try:
+        os.remove(path)
+    except PermissionError:  # Windows removes no open file. With a byte more, it opens no more.
+        with open(path, "ab") as file:
+            file.write(b"\0")
 
 
 def folder() -> str:
@@ -159,10 +168,26 @@ def _entry(key: Key, write: Callable[[Draft], Any]) -> Entry:
             warnings.warn(message, stacklevel=2)
             return temporary(write)
         stack.callback(filesystem.remove, file.name)
-        made = Entry(_written(file, key.version, write), path)
+        _written(file, key.version, write)
+        return _published(file, path)
+
+
+def _published(file: IO[bytes], path: str) -> Entry:
+    """The entry in a whole file, which moves to `path` if it can."""
+    if sys.platform == "win32":  # It renames no open file, and replaces none.
+        file.close()
+        try:
+            os.replace(file.name, path)
+        except PermissionError:  # The entry that is out of date is still in use.
+            with open(file.name, "rb") as written:
+                copy = tempfile.TemporaryFile()  # noqa: SIM115
+                shutil.copyfileobj(written, copy)
+            return Entry(copy, "")
+        return Entry(open(path, "rb"), path)
+    else:
         with contextlib.suppress(FileNotFoundError):  # The cache has been deleted meanwhile.
             os.replace(file.name, path)
-        return made
+        return Entry(file, path)
 
 
 def _written(file: IO[bytes], version: str, write: Callable[[Draft], Any]) -> IO[bytes]:

@@ -1,16 +1,15 @@
 """Bytes that are added at one end and freed at the other, in RAM or in a scratch file."""
 
 import mmap
-import os
-from typing import cast
 
 import numpy as np
 
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store.native import address, kernel, memcpy, reserve
+from trajectory_tools.store.native import address, advise, anonymous_memory, kernel, memcpy, reserve
 from trajectory_tools.store.scratch_file import ForkGuard, GrowingFile
 
 PAGE_BYTES = 64 << 10
+SEGMENT_BYTES = 64 << 20  # RAM is mapped as it is needed, since Windows counts even unused pages.
 
 
 class ByteLog:
@@ -27,12 +26,11 @@ class ByteLog:
         self._page_count = 0  # Those in use, and then the spare ones.
         self._guard = None if directory is None else ForkGuard()
         self._file = None if directory is None else GrowingFile(directory, PAGE_BYTES)
+        # The memory is a row of segments of one size. A file is a single segment.
+        self._segment_bytes = most_pages * PAGE_BYTES
         if self._file is None:
-            self._memory = cast(mmap.mmap, reserve((most_pages, PAGE_BYTES), np.uint8).base)
-            if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-                self._memory.madvise(mmap.MADV_NOHUGEPAGE)  # One would keep freed pages resident.
-        else:
-            self._memory = self._file.memory
+            self._segment_bytes = min(self._segment_bytes, SEGMENT_BYTES)
+        self._segments: tuple[list[mmap.mmap], Array] = ([], np.empty(0, np.intp))  # And addresses.
 
     def write(self, position: int, data: bytes) -> None:
         if self._guard is not None:
@@ -42,23 +40,36 @@ class ByteLog:
             page, offset = divmod(position, PAGE_BYTES)
             while page >= self._first_page + self._page_count:
                 self._add_page()
-            start = self._places.item(page % len(self._places)) + offset
+            segment, start = self._locate(self._places.item(page % len(self._places)) + offset)
             size = min(len(rest), PAGE_BYTES - offset)
-            self._memory[start : start + size] = rest[:size]
+            segment[start : start + size] = rest[:size]
             position, rest = position + size, rest[size:]
 
+    def _locate(self, place: int) -> tuple[mmap.mmap, int]:
+        number, start = divmod(place, self._segment_bytes)
+        return self._segments[0][number], start
+
+    def _use(self, segments: list[mmap.mmap]) -> None:
+        addresses = [np.frombuffer(segment, np.uint8).ctypes.data for segment in segments]
+        self._segments = segments, np.array(addresses, np.intp)
+
     def _add_page(self) -> None:
-        place = self._page_count * PAGE_BYTES
+        place, segments = self._page_count * PAGE_BYTES, self._segments[0]
         if self._file is not None:
             if place >= len(self._file.memory):  # By a 64th, because mapping it again is dear.
                 self._file.grow(place + (1 + self._page_count // 64) * PAGE_BYTES)
-            self._memory = self._file.memory
+            self._use([self._file.memory])
+        elif place >= len(segments) * self._segment_bytes:
+            segment = anonymous_memory(self._segment_bytes)
+            advise(segment, "MADV_NOHUGEPAGE")  # One would keep freed pages resident.
+            self._use([*segments, segment])
         self._places[(self._first_page + self._page_count) % len(self._places)] = place
         self._page_count += 1
 
     def read(self, starts: Array, stops: Array) -> Array:
         """The bytes of these ranges, one after another."""
-        joined = _join(np.frombuffer(self._memory, np.uint8), self._places, starts, stops)
+        _kept_mapped, addresses = self._segments
+        joined = _join(addresses, self._segment_bytes, self._places, starts, stops)
         if self._guard is not None:
             self._guard.after_reading(self._first_page)
         return joined
@@ -68,13 +79,15 @@ class ByteLog:
         while self._first_page < position // PAGE_BYTES:
             place = self._places.item(self._first_page % len(self._places))
             if self._file is None:
-                self._memory.madvise(mmap.MADV_DONTNEED, place, PAGE_BYTES)
+                segment, start = self._locate(place)
+                advise(segment, "MADV_DONTNEED", start, PAGE_BYTES)
             self._places[(self._first_page + self._page_count) % len(self._places)] = place
             self._first_page += 1
 
 
 @kernel
-def _join(memory: Array, places: Array, starts: Array, stops: Array) -> Array:
+def _join(segments: Array, segment_bytes: int, places: Array, starts: Array, stops: Array) -> Array:
+    """`segments` holds the address of each."""
     joined = np.empty((stops - starts).sum(), np.uint8)
     target = address(joined)
     for i in range(len(starts)):
@@ -82,6 +95,7 @@ def _join(memory: Array, places: Array, starts: Array, stops: Array) -> Array:
         while position < stops[i]:
             page, offset = divmod(position, PAGE_BYTES)
             size = min(stops[i] - position, PAGE_BYTES - offset)
-            memcpy(target, address(memory) + places[page % len(places)] + offset, size)
+            segment, start = divmod(places[page % len(places)] + offset, segment_bytes)
+            memcpy(target, segments[segment] + start, size)
             position, target = position + size, target + size
     return joined

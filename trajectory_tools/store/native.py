@@ -6,7 +6,6 @@ import functools
 import hashlib
 import itertools
 import mmap
-import os
 import pathlib
 import sys
 import weakref
@@ -20,10 +19,12 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trajectory_tools.schema.specs import Array
-from trajectory_tools.store import scratch_file
+from trajectory_tools.store.scratch_file import GrowingFile
 
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
+# A fork then has its own copy. Windows has neither forks nor flags.
+_PRIVATE = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
 _HUGE_PAGES_FROM = 4 << 20
 _STAGGER, _MOST_STAGGER = 67 * 64, 1 << 16
 _reservations = itertools.count()
@@ -70,13 +71,25 @@ def reserve(shape: tuple[int, ...], dtype: Any, directory: str | None = None) ->
     """Zeros that take memory only once written to, or that live in a file in `directory`."""
     size = max(int(np.prod(shape, dtype=object)) * np.dtype(dtype).itemsize, 1)
     if directory is not None:
-        return np.ndarray(shape, dtype, scratch_file.mapped(directory, size))
+        return np.ndarray(shape, dtype, GrowingFile(directory, size).memory)
     # Agents are read at the same slots. Staggered, those do not compete for one set of the cache.
     offset = next(_reservations) * _STAGGER % _MOST_STAGGER
-    memory = mmap.mmap(-1, offset + size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    if size >= _HUGE_PAGES_FROM and os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
-        memory.madvise(mmap.MADV_HUGEPAGE)  # Random reads otherwise wait on page tables.
+    memory = anonymous_memory(offset + size)
+    if size >= _HUGE_PAGES_FROM:
+        advise(memory, "MADV_HUGEPAGE")  # Random reads otherwise wait on page tables.
     return np.ndarray(shape, dtype, memory, offset)
+
+
+def anonymous_memory(size: int) -> mmap.mmap:
+    """Windows counts all of it against RAM and the paging file, even before it is written to."""
+    return mmap.mmap(-1, size, **_PRIVATE)
+
+
+def advise(memory: mmap.mmap, advice: str, *start_and_length: int) -> None:
+    """A hint that changes only speed or the use of RAM. Not every system takes every hint."""
+    if hasattr(mmap, advice) and hasattr(memory, "madvise"):
+        with contextlib.suppress(OSError):
+            memory.madvise(getattr(mmap, advice), *start_and_length)
 
 
 def recycled(size: int, spare: collections.deque[Any] = _spare) -> Array:

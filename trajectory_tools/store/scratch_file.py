@@ -1,79 +1,45 @@
 """The file behind a buffer on disk, and what keeps forked processes from spoiling it."""
 
-import contextlib
-import glob
+import errno
 import mmap
 import os
+import shutil
 import sys
 import tempfile
 import weakref
 
-import filelock
 import numpy as np
-
-_PREFIX, _SUFFIX = "trajectory-tools-", ".rows"
-
-
-def mapped(directory: str, size: int) -> mmap.mmap:
-    """A new file that goes with its mapping or, after a kill, when the next one is made."""
-    descriptor, path = _created(directory)
-    try:
-        memory = _mapping(descriptor, 0, size)  # Its copy of the descriptor keeps the lock.
-    except BaseException:
-        _remove(path, os.getpid())
-        raise
-    finally:
-        os.close(descriptor)
-    weakref.finalize(memory, _remove, path, os.getpid())
-    return memory
 
 
 class GrowingFile:
-    """A scratch file whose size is not known at the start. It goes with this object."""
+    """A mapped file. The system removes it with the last use of its memory, even after a kill."""
 
     def __init__(self, directory: str, size: int) -> None:
-        self._descriptor, path = _created(directory)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        remove = weakref.finalize(self, _remove, path, os.getpid())
+        os.makedirs(directory, exist_ok=True)
+        self._directory = directory
+        with tempfile.TemporaryFile(prefix="trajectory-tools-", dir=directory) as file:
+            self._descriptor = os.dup(file.fileno())
+        close = weakref.finalize(self, os.close, self._descriptor)
+        close.atexit = False
         try:
-            self.memory = _mapping(self._descriptor, 0, size)
+            self.memory = self._mapping(0, size)
         except BaseException:
-            remove()
+            close()  # A traceback that is kept must not keep the disk full.
             raise
 
     def grow(self, size: int) -> None:
         """Replaces `memory`. If the disk is full, it stays as it is."""
-        self.memory = _mapping(self._descriptor, len(self.memory), size)
+        self.memory = self._mapping(len(self.memory), size)
 
-
-def _created(directory: str) -> tuple[int, str]:
-    os.makedirs(directory, exist_ok=True)
-    _remove_abandoned(directory)
-    descriptor, path = tempfile.mkstemp(_SUFFIX, _PREFIX, directory)
-    with contextlib.suppress(OSError):  # Where nothing can be locked, nothing is removed.
-        filelock.lock_descriptor(descriptor)
-    return descriptor, path
-
-
-def _mapping(descriptor: int, size_before: int, size: int) -> mmap.mmap:
-    os.truncate(descriptor, size)
-    if sys.platform == "linux":  # A full disk is then an error now, not a SIGBUS later.
-        os.posix_fallocate(descriptor, size_before, size - size_before)
-    return mmap.mmap(descriptor, size)
-
-
-def _remove_abandoned(directory: str) -> None:
-    for name in glob.glob(f"{_PREFIX}*{_SUFFIX}", root_dir=directory):
-        path = os.path.join(directory, name)
-        with contextlib.suppress(OSError), open(path, "rb+") as file:
-            # An empty one may be about to be locked.
-            if os.path.getsize(path) and filelock.lock_descriptor(file.fileno(), blocking=False):
-                os.remove(path)
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner and os.path.exists(path):
-        os.remove(path)
+    def _mapping(self, size_before: int, size: int) -> mmap.mmap:
+        """A full disk is an error now, and not a SIGBUS when the memory is written to."""
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self._descriptor, size_before, size - size_before)
+        elif sys.platform != "win32":  # Windows sets the room aside as it maps the file.
+            if shutil.disk_usage(self._directory).free < size - size_before:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._directory)
+            os.truncate(self._descriptor, size)
+        return mmap.mmap(self._descriptor, size)
 
 
 class ForkGuard:

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import os
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 from isal import isal_zlib
 
+from trajectory_tools.disk.ranges import read_at
 from trajectory_tools.formats.hdf5.arrays import Stored
 from trajectory_tools.schema.specs import Array
 
@@ -64,7 +64,7 @@ class Chunks(NamedTuple):
     def _chunk(self, descriptor: int, start: int, length: int) -> Array:
         size = math.prod(self.shape) * self.stored.dtype.itemsize
         try:
-            data, is_ended = os.pread(descriptor, length, start), True
+            data, is_ended = read_at(descriptor, length, start), True
             if self.is_compressed:
                 inflater = isal_zlib.decompressobj()
                 data, is_ended = inflater.decompress(data, size + 1), inflater.eof
