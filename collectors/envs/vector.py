@@ -1,5 +1,6 @@
 """The adapter for a Gymnasium vector environment, in any of its three autoreset modes."""
 
+import contextlib
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -32,7 +33,7 @@ class Vector(Batched):
         mode = getattr(mode, "value", mode) or "NextStep"
         self._same_step = mode == "SameStep"
         self._is_sync, is_async = "SyncVectorEnv" in kinds, "AsyncVectorEnv" in kinds
-        self._takes_seed_list = self._is_sync or is_async
+        self._is_gymnasiums = self._is_sync or is_async
         self._needs_probe = is_async
         self._rests_after_reset = is_async and mode == "NextStep" and not base.shared_memory
         # Where a copy can be reset alone, no tick is spent on it, and all modes give the same rows.
@@ -46,8 +47,9 @@ class Vector(Batched):
         if self._resting.all():
             self.env.step(self.env.action_space.sample())  # Every copy ignores it.
             self._rest(~self._resting)
-        seed = seeds if seeds is None or self._takes_seed_list else seeds[0]
-        observation, info = self.env.reset(seed=seed)
+        seed = seeds if seeds is None or self._is_gymnasiums else seeds[0]
+        with self._exact_infos():
+            observation, info = self.env.reset(seed=seed)
         if LONE_AGENT not in self.copies.specs:
             infos = self._by_copy(info)
             mask = next((mask for mask in map(mask_in, infos) if mask is not None), None)
@@ -56,7 +58,8 @@ class Vector(Batched):
         self._start(~self._resting, observation, info)
 
     def step(self, actions: Actions) -> None:
-        observation, reward, terminated, truncated, info = self._step_env(actions)
+        with self._exact_infos():
+            observation, reward, terminated, truncated, info = self._step_env(actions)
         rested, over = self._resting, np.logical_or(terminated, truncated) & ~self._resting
         restarts_at_once = self._resets or self._same_step
         if not restarts_at_once:
@@ -73,7 +76,8 @@ class Vector(Batched):
             final, final_info = self._finals(over, observation, info)
         self._record(over, LAST, reward, np.logical_not(terminated), final, final_info)
         if self._resets:
-            observation, info = self.env.reset(options={"reset_mask": over.copy()})
+            with self._exact_infos():
+                observation, info = self.env.reset(options={"reset_mask": over.copy()})
         if restarts_at_once:
             self._start(over, observation, info)
 
@@ -87,6 +91,11 @@ class Vector(Batched):
         outcome = self.env.step(action)
         vector_checks.check_one_for_each_copy(outcome, self.size)
         return outcome
+
+    def _exact_infos(self) -> contextlib.AbstractContextManager[None]:
+        if self._is_gymnasiums and self.copies.kept_info is not None:
+            return vector_checks.widened_infos(self.env.unwrapped)
+        return contextlib.nullcontext()
 
     def _rest(self, which: Array) -> None:
         self._resting = which

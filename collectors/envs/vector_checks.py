@@ -1,12 +1,13 @@
-"""Guards against two things that Gymnasium's vector environments get wrong without a word.
+"""Guards against three things that Gymnasium's vector environments get wrong without a word.
 
-They take a tuple or dict of flags for true. And in same-step mode they keep the final observation
-and info uncopied over the reset, which may overwrite them.
+They take a tuple or dict of flags for true. They cut each copy's info to the dtype of the first
+copy's. And in same-step mode they keep the final observation and info uncopied over the reset,
+which may overwrite them.
 """
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,31 @@ def step_with_checked_members(env: Any, action: Any) -> Any:
         return env.step(action)
     finally:
         base.envs = members
+
+
+@contextlib.contextmanager
+def widened_infos(base: Any) -> Iterator[None]:
+    """Makes a SyncVectorEnv or AsyncVectorEnv keep one copy's 0.5 after another's 0."""
+    add_info = base._add_info
+
+    def add_widened(batched: dict[str, Any], info: dict[str, Any], index: int) -> Any:
+        for key in batched.keys() & info.keys():
+            if _is_numeric(batched[key]) and _is_numeric(info[key]):
+                dtype = np.promote_types(batched[key].dtype, np.asarray(info[key]).dtype)
+                batched[key] = batched[key].astype(dtype, copy=False)
+        return add_info(batched, info, index)
+
+    base._add_info = add_widened
+    try:
+        yield
+    finally:
+        del base._add_info
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, int | float)
 
 
 def check_one_for_each_copy(outcome: Sequence[Any], copies: int) -> None:

@@ -92,7 +92,10 @@ class Parallel(_PettingZoo):
             self._see_to_others(set(acted), *outcome)
         if self._owed and not self._acting:
             raise lost_reward(*self._owed.popitem())
-        self.commit(not self._acting, self.copies.state.read(game))
+        state = self.copies.state.read(
+            game, lambda: not self._acting and all(map(terminations.get, acted))
+        )
+        self.commit(not self._acting, state)
 
     def _see_to_others(
         self,
@@ -159,7 +162,8 @@ class TurnBased(_PettingZoo):
     def _advance(self) -> None:
         """Sees off the agents that have finished, up to the next one that can act."""
         env = self.env
-        state, is_over = self.copies.state.read(env), True
+        state = self.copies.state.read(env, lambda: all(map(env.terminations.get, env.agents)))
+        is_over = True
         while is_over and env.agents:
             agent = env.agent_selection
             observation, reward, terminated, truncated, info = env.last()

@@ -8,6 +8,7 @@ import collections
 import dis
 import functools
 import inspect
+import numbers
 import operator
 import sys
 import types
@@ -20,14 +21,15 @@ import tensorflow as tf
 from trajectory_tools.collectors import tf_agents_internals
 from trajectory_tools.collectors.policies.bound import Policy
 
-MOST_ENTRIES = 256  # Of a list or dict. A longer one is data, and only its length is compared.
+MOST_ENTRIES = 256  # Of a list or dict. In a longer one, plain data makes no parts of its own.
 GONE = object()
 CONTAINERS = (list, tuple, collections.deque, Mapping)
 
+_DATA = (numbers.Number, str, bytes, type(None), np.ndarray, np.generic, *CONTAINERS)
 _LIBRARIES = {"keras", "tf_keras", "tensorflow", "tensorflow_probability", "tf_agents", "numpy"}
 _LIBRARIES |= {"torch", "jax", "gymnasium", "trajectory_tools", *sys.stdlib_module_names}
 _ENTRY_POINTS = ("__call__", "call", "forward", "_action", "_distribution", "_get_initial_state")
-_MOST_DEPTH = 24
+MOST_DEPTH = 24
 _Children = Iterator[tuple[Any, Callable[[], Any]]]
 
 
@@ -73,7 +75,7 @@ class Contents:
             self._visit(root, name, 0)
 
     def _visit(self, node: Any, path: str, depth: int) -> None:
-        if id(node) in self._seen or depth > _MOST_DEPTH:
+        if id(node) in self._seen or depth > MOST_DEPTH:
             return
         self._seen.add(id(node))
         for key, read in self._children(node):
@@ -88,8 +90,10 @@ class Contents:
         if isinstance(node, tf.Tensor):
             return
         if isinstance(node, CONTAINERS):
-            if len(node) <= MOST_ENTRIES:
-                yield from _entries(node, node if isinstance(node, Mapping) else range(len(node)))
+            entries = node.items() if isinstance(node, Mapping) else enumerate(node)
+            is_short = len(node) <= MOST_ENTRIES
+            keys = [key for key, entry in entries if is_short or not isinstance(entry, _DATA)]
+            yield from _entries(node, keys)
         elif inspect.isfunction(node):
             yield from self._used_by(node)
         elif inspect.ismethod(node):

@@ -3,14 +3,21 @@
 import contextlib
 import numbers
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
-from trajectory_tools.collectors.policies.contents import CONTAINERS, MOST_ENTRIES, Contents, Part
+from trajectory_tools.collectors.policies.contents import (
+    CONTAINERS,
+    MOST_DEPTH,
+    MOST_ENTRIES,
+    Contents,
+    Part,
+)
 
-_MOST_COMPARED_BYTES = 1 << 22  # Of an array.
+_LARGE_BYTES = 1 << 22  # Of an array.
 
 
 class Watch:
@@ -20,42 +27,49 @@ class Watch:
         self._known = [(part, _snapshot(part.value)) for part in watched]
         self._reads = [part.read for part, _ in self._known]
         self._values = [part.value for part, _ in self._known]
-        self._arrays = [(part.value, old) for part, old in self._known if isinstance(old, bytes)]
-        self._containers = [part.value for part, old in self._known if isinstance(old, int)]
-        self._lengths = list(map(len, self._containers))
+        self._mutable = [(part.value, old) for part, old in self._known if old is not None]
 
     def changes(self) -> list[Part]:
         with contextlib.suppress(Exception):  # The usual case can be told more quickly.
-            if (
-                all(map(operator.is_, map(operator.call, self._reads), self._values))
-                and list(map(len, self._containers)) == self._lengths
-                and all(_snapshot(array) == old for array, old in self._arrays)
-            ):
-                return []
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                if all(_snapshot(value) == old for value, old in self._mutable):
+                    return []
         return [part for part, old in self._known if not _is_same(part, old)]
 
 
-def is_too_large(value: Any) -> bool:
-    """Whether a change inside it would pass unseen."""
+def is_large(value: Any) -> bool:
+    """Whether it is a table of data, which is compared by a checksum."""
     if isinstance(value, np.ndarray):
-        return value.nbytes > _MOST_COMPARED_BYTES
+        return value.nbytes > _LARGE_BYTES
     return isinstance(value, CONTAINERS) and len(value) > MOST_ENTRIES
 
 
-def _snapshot(value: Any) -> bytes | int | None:
-    if isinstance(value, np.ndarray) and not is_too_large(value):
-        return value.tobytes()
-    return len(value) if isinstance(value, CONTAINERS) else None
+def _snapshot(value: Any) -> Hashable:
+    """What must stay equal inside a value. A short container's entries are parts of their own."""
+    if isinstance(value, np.ndarray):
+        return _checksum(value) if is_large(value) else value.tobytes()
+    if isinstance(value, CONTAINERS):
+        return _checksum(value) if is_large(value) else len(value)
+    return None
 
 
-def _is_same(part: Part, snapshot: bytes | int | None) -> bool:
+def _checksum(value: Any, depth: int = 0) -> int:
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return int(isal_zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8)))
+    if isinstance(value, numbers.Number | str | bytes):
+        return hash(repr(value))  # Python gives -1 and -2 one hash.
+    if depth < MOST_DEPTH and isinstance(value, (*CONTAINERS, np.ndarray)):
+        entries = value.items() if isinstance(value, Mapping) else value
+        return hash(tuple(_checksum(entry, depth + 1) for entry in entries))
+    return id(value)
+
+
+def _is_same(part: Part, snapshot: Hashable) -> bool:
     value = part.current()
-    if isinstance(snapshot, bytes):
-        return _snapshot(value) == snapshot
-    if snapshot is not None:
-        return value is part.value and len(value) == snapshot
+    if isinstance(part.value, np.ndarray):
+        return isinstance(value, np.ndarray) and _snapshot(value) == snapshot
     if value is part.value:
-        return True
+        return _snapshot(value) == snapshot
     return isinstance(value, numbers.Number | str) and bool(np.all(value == part.value))
 
 

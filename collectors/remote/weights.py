@@ -13,7 +13,7 @@ from trajectory_tools.collectors import tf_agents_internals
 from trajectory_tools.collectors.policies import contents, stock
 from trajectory_tools.collectors.policies.bound import Policy
 from trajectory_tools.collectors.policies.parameter_noise import ParameterNoise
-from trajectory_tools.collectors.policies.watch import Watch, is_too_large
+from trajectory_tools.collectors.policies.watch import Watch, is_large
 from trajectory_tools.schema.specs import Array
 
 _DEPTH = 12
@@ -55,7 +55,7 @@ class Published:
         rest = []
         for part in contents.parts(self._roots["policies"], "policies"):
             is_unsent = any(id(variable) not in holders for variable in _variables_of(part.value))
-            is_opaque = is_too_large(part.value) or _is_torch(part.value)
+            is_opaque = is_large(part.value) or _is_torch(part.value)
             if is_unsent or (
                 is_opaque and id(part.value) not in seen and not _is_torch(part.owner)
             ):

@@ -112,15 +112,6 @@ def flattened(leaf):
     return tf.reshape(leaf, [-1])
 
 
-class FreshPPOLearner(ppo_learner.PPOLearner):
-    """As in docs/migrating.md."""
-
-    def _create_datasets(self, strategy):
-        super()._create_datasets(strategy)
-        self._train_iterator = iter(self._train_dataset.prefetch(0))
-        self._normalization_iterator = iter(self._normalization_dataset.prefetch(0))
-
-
 @pytest.mark.slow
 def test_the_ppo_learner_trains_on_minibatches_of_the_newest_rows(tmp_path):
     env = collectors.make_env("CartPole-v1", 2)
@@ -152,7 +143,7 @@ def test_the_ppo_learner_trains_on_minibatches_of_the_newest_rows(tmp_path):
         oldest.assign(tf.minimum(oldest, tf.reduce_min(sample[1].ids)))
 
     oldest, written = tf.Variable(0, dtype=tf.int64), 0
-    learner = FreshPPOLearner(
+    learner = ppo_learner.PPOLearner(
         str(tmp_path), counter, agent, experience, rollouts, 1, 2, 8, 40, note_oldest
     )
     # In the first run each episode has a single row.

@@ -5,7 +5,6 @@ import functools
 import gymnasium
 import numpy as np
 import pytest
-import tf_keras
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation
@@ -18,6 +17,7 @@ from tf_agents.environments import batched_py_environment, test_envs
 import trajectory_tools as tt
 from tests import toys
 from tests.twin import whole
+from tests.versions import tf_keras
 from trajectory_tools import datasets
 from trajectory_tools.collectors import MultiAgentDriver, make_env, wrappers
 from trajectory_tools.schema.rows import JOINT
@@ -242,6 +242,25 @@ def test_a_state_is_recorded_by_default_only_if_it_is_small():
     image = np.zeros((32, 32, 3), np.uint8)
     assert [fields(np.zeros(54)), fields(image), fields(np.zeros(9999))] == [1, 0, 0]
     assert [fields(image, state=True), fields(np.zeros(54), state=False)] == [1, 0]
+
+
+@pytest.mark.filterwarnings("error:.*state")
+def test_a_state_that_fails_once_every_agent_has_terminated_spoils_no_target():
+    script = functools.partial(Script, state=lambda time: np.float32(12 / (4 - time)))
+    items, info = filled(script, episodes=1).sample(tt.Transitions(), 50, aligned=True)
+    expected = np.array([4, 6, 12, 0])[items["a"].time_step.observation]
+    bootstrapped = items["a"].next_time_step.discount * info["a"].next_state
+    np.testing.assert_array_equal(bootstrapped, expected)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_a_whole_number_in_one_copys_info_does_not_round_anothers(mode):
+    members = [lambda v=value: Clock(info=lambda time: {"a": {"b": v}}) for value in (0, 0.5)]
+    vector = gymnasium.vector.SyncVectorEnv(members, autoreset_mode=mode)
+    items, _ = MultiAgentDriver(make_env(vector, info=["a/b"])).rollout(5)
+    for name in ("info", "next_info"):
+        assert items["agent"].action_step.info[name]["a/b"].tolist() == [[0] * 5, [0.5] * 5]
+    assert "_add_info" not in vars(vector)
 
 
 def test_a_state_that_fails_is_nan_unless_it_was_asked_for():

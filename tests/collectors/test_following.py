@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 from gymnasium import spaces
 from tf_agents.networks import q_network
 from tf_agents.policies import (
@@ -25,6 +24,7 @@ from tf_agents.specs import tensor_spec
 
 from tests import toys
 from tests.collecting import constant
+from tests.versions import tf_keras
 from trajectory_tools import collectors
 from trajectory_tools.collectors import Actor, MultiAgentDriver, make_env
 
@@ -116,6 +116,26 @@ def test_settings_are_followed_in_namespaces_slots_classes_and_growing_container
         lambda: setattr(defaults, "value", 1.0),
         lambda: history.append(1.0),
         lambda: options.update(a=1.0),
+    ]
+    for total, change in enumerate(changes):
+        change()
+        assert (actions(driver) == total).all()
+
+
+def test_changes_inside_large_tables_are_followed():
+    table, listed, by_key = np.zeros(1 << 20), [-1.0] * 300, {key: [0.0] for key in range(300)}
+    objects = [argparse.Namespace(value=1.0) for _ in range(300)]
+
+    def policy(x):
+        return x[:, :1] * 0 + float(table[-1]) - listed[7] + by_key[9][0] - objects[5].value
+
+    driver = driver_of(Actor(policy, compile=True))
+    changes = [
+        lambda: None,
+        lambda: table.put(-1, 1.0),
+        lambda: listed.__setitem__(7, -2.0),
+        lambda: by_key[9].__setitem__(0, 1.0),
+        lambda: setattr(objects[5], "value", 0.0),
     ]
     for total, change in enumerate(changes):
         change()

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
-import tf_keras
 from gymnasium import spaces
 
 from tests import toys
 from tests.collecting import constant, head
+from tests.versions import tf_keras
 from trajectory_tools import collectors
 from trajectory_tools.collectors import Actor, Critic, MultiAgentDriver, make_env
 

@@ -2,7 +2,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import tf_keras
 from gymnasium import spaces
 from mpe2 import simple_spread_v4
 from tf_agents.networks import actor_distribution_network, q_network, q_rnn_network
@@ -20,6 +19,7 @@ import trajectory_tools as tt
 from tests import toys
 from tests.collecting import collect, constant, steps_of
 from tests.twin import assert_same, whole
+from tests.versions import tf_keras
 from trajectory_tools import collectors
 from trajectory_tools.collectors import Actor, Critic, MultiAgentDriver, make_env
 

@@ -18,7 +18,6 @@ import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
-import tf_keras
 from mpe2 import simple_spread_v4
 from ray.cluster_utils import Cluster
 from tf_agents.agents import DqnAgent
@@ -28,6 +27,7 @@ from tf_agents.policies import EpsilonGreedyPolicy
 
 import trajectory_tools as tt
 from tests.toys import Counter, short_name
+from tests.versions import tf_keras
 from trajectory_tools import collectors, datasets
 from trajectory_tools.collectors.policies import stock
 from trajectory_tools.collectors.remote import cluster as ray_cluster

@@ -98,8 +98,9 @@ def dataset(
     elif is_fixed and not any(feed.is_streamed for feed in parts):
         count = length()
     if not is_batched:
-        return sized.finished(traced(open_at), count)
-    return sized.direct(Route(open_at, most > 1, pack, pack(specs), traced), count)
+        return sized.finished(traced(open_at), count, is_live=not is_fixed)
+    route = Route(open_at, most > 1, pack, pack(specs), traced)
+    return sized.direct(route, count, is_live=not is_fixed)
 
 
 class _Opener:

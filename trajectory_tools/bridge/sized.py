@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trajectory_tools.bridge import internals, unbatching
+from trajectory_tools.bridge import internals, look_ahead, unbatching
 from trajectory_tools.bridge.callbacks import OpenAt
 from trajectory_tools.bridge.direct import DirectIterator, Route
 
@@ -15,22 +15,29 @@ Length = int | Callable[[], int] | None
 """A function if it may change or is dear to find, and None if it is unknown."""
 
 
-def finished(dataset: Any, length: Length) -> tf.data.Dataset:
-    return _Dataset(_ended(dataset, length), length if callable(length) else None)
+def finished(dataset: Any, length: Length, is_live: bool) -> tf.data.Dataset:
+    """A dataset `is_live` if its source may change while it is read."""
+    if is_live:
+        look_ahead.note_buffer_dataset()
+    return _Dataset(_ended(dataset, length), length if callable(length) else None, is_live)
 
 
-def direct(route: Route, length: Length) -> tf.data.Dataset:
+def direct(route: Route, length: Length, is_live: bool) -> tf.data.Dataset:
     """The same as `finished`, but nothing is traced while only Python reads it."""
     if tf.executing_eagerly():
-        return _DirectDataset(route, length)
-    return finished(route.traced(route.open_at), length)
+        return _DirectDataset(route, length, is_live)
+    return finished(route.traced(route.open_at), length, is_live)
 
 
 def _ended(dataset: Any, length: Length) -> Any:
     if isinstance(length, int):
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
-    # tf.data adds a prefetch to any pipeline that ends without one, and its batches would go stale.
+    # Our cursors draw ahead themselves. This spares them the thread that tf.data would add.
     return dataset.prefetch(0)
+
+
+def _to_iterate(dataset: Any, is_live: bool) -> Any:
+    return look_ahead.turned_off(dataset) if is_live else dataset
 
 
 class Untuned(internals.DatasetWrapper):
@@ -54,7 +61,7 @@ def _kept(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method of tf.data's, whose result is still one of our datasets."""
 
     def kept(self: "_Dataset", *args: Any, **keywords: Any) -> Any:
-        return _Dataset(method(self, *args, **keywords), None)
+        return _Dataset(method(self, *args, **keywords), None, self.is_live)
 
     return kept
 
@@ -75,20 +82,24 @@ class _Dataset(internals.DatasetWrapper):
         self,
         dataset: Any,
         length: Callable[[], int] | None,
+        is_live: bool,
         latest: Callable[[], Any] = lambda: None,
         repeated: Callable[..., Any] | None = None,
     ) -> None:
         super().__init__(dataset)
-        self.length, self.latest, self._repeated = length, latest, repeated
+        self.length, self.is_live = length, is_live
+        self.latest, self._repeated = latest, repeated
 
     def __iter__(self) -> Any:
         latest = self.latest()
         if latest is not None:
             return iter(latest)
-        return self._eager_iterator() if tf.executing_eagerly() else super().__iter__()
+        if tf.executing_eagerly():
+            return self._eager_iterator()
+        return tf.data.Dataset.__iter__(_to_iterate(self, self.is_live))
 
     def _eager_iterator(self) -> Any:
-        return internals.QuickIterator(self)
+        return internals.QuickIterator(_to_iterate(self, self.is_live))
 
     def cardinality(self) -> Any:
         if self.length is None or not tf.executing_eagerly():
@@ -105,18 +116,19 @@ class _Dataset(internals.DatasetWrapper):
         def taken(source: Any) -> Any:
             return tf.data.Dataset.take(source, *args, **keywords).prefetch(0)
 
-        return _Dataset(taken(self), None, self._latest_through(taken))
+        return _Dataset(taken(self), None, self.is_live, self._latest_through(taken))
 
     def repeat(self, *args: Any, **keywords: Any) -> Any:
         """Goes before any look-ahead. Once that has passed an epoch's end, a checkpoint would hold
         no bookmark, and so lose count of the epochs."""
-        return _Dataset((self._repeated or super().repeat)(*args, **keywords), None)
+        return _Dataset((self._repeated or super().repeat)(*args, **keywords), None, self.is_live)
 
     def _one_for_one(self, transform: Callable[[Any], Any]) -> Any:
         def repeated(*args: Any, **keywords: Any) -> Any:
             return transform(self.repeat(*args, **keywords))
 
-        return _Dataset(transform(self), self.length, self._latest_through(transform), repeated)
+        latest = self._latest_through(transform)
+        return _Dataset(transform(self), self.length, self.is_live, latest, repeated)
 
     def _latest_through(self, transform: Callable[[Any], Any]) -> Callable[[], Any]:
         def latest() -> Any:
@@ -127,15 +139,16 @@ class _Dataset(internals.DatasetWrapper):
 
 
 class _DirectDataset(internals.Deferred, _Dataset):
-    def __init__(self, route: Route, length: Length) -> None:
-        self._count, self._turn = length, threading.RLock()
+    def __init__(self, route: Route, length: Length, is_live: bool) -> None:
+        self._count, self._turn, self.is_live = length, threading.RLock(), is_live
         self.length = length if callable(length) else None
         self.latest, self._repeated = lambda: None, None
         usual = self._traced = functools.cache(lambda: route.traced(route.open_at))
 
         def for_iterator(open_at: OpenAt) -> Any:
             """It may start part of the way through, so it has no length to assert."""
-            return _ended(usual() if open_at is route.open_at else route.traced(open_at), None)
+            made = usual() if open_at is route.open_at else route.traced(open_at)
+            return _to_iterate(_ended(made, None), is_live)
 
         self._route = route._replace(traced=for_iterator)
 

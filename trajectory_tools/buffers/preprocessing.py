@@ -100,6 +100,7 @@ def dataset(feed: Feed, batch_size: int | None, function: Callable[[Any], Any]) 
     return sized.finished(
         batches.unbatch() if batch_size is None else batches,
         int(tf.data.INFINITE_CARDINALITY) if is_endless else lambda: len(drawn_batches),
+        is_live=True,
     )
 
 

@@ -43,8 +43,9 @@ def source_digest() -> str:
 
 def _compiled(function: Any, **options: bool) -> Any:
     # Numba's cache notices a change to a kernel's own file, but not to the helpers and constants
-    # that it takes from others. The cache's files are named after the function.
-    function.__qualname__ += f"_{source_digest()}"
+    # that it takes from others, nor to NumPy, whose dtypes it pickles. The cache's files are named
+    # after the function.
+    function.__qualname__ += f"_{source_digest()}_numpy{np.__version__.partition('.')[0]}"
     compiled = numba.njit(error_model="numpy", **options)(function)
     with contextlib.suppress(RuntimeError):  # No folder is writable, so each process compiles.
         compiled.enable_caching()

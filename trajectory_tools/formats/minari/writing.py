@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import h5py
 import minari
 import numpy as np
 from gymnasium import spaces
-from minari.dataset.minari_storage import MinariStorage
+from minari.serialization import serialize_space
 
 from trajectory_tools.disk import paths
 from trajectory_tools.formats import episode_export, episodic
@@ -209,20 +210,29 @@ def _write(export: Export, folder: str) -> None:
         ):
             raise export.refuse(path, f"no Gymnasium space holds {leaf_spec}. {_UNSUITED}")
     space = functools.partial(_space, text=text)
-    both = [
-        _plain(part, space, spaces.Dict, spaces.Tuple) for part in (spec.observation, spec.action)
-    ]
+    described = {
+        f"{name}_space": serialize_space(_plain(part, space, spaces.Dict, spaces.Tuple))
+        for name, part in (("observation", spec.observation), ("action", spec.action))
+    }
     data = os.path.join(export.directory, "data")
-    storage = MinariStorage.new(data, *both, data_format="hdf5", jpeg_encoding=False)
+    os.makedirs(data)
     totals = {"total_episodes": 0, "total_steps": 0}
     with h5py.File(os.path.join(data, HDF5_FILE), "w", track_order=True) as file:
         for number, (members, metadata) in enumerate(_episodes(export)):
             episode_file.add_episode(file, number, members, attributes.of(metadata))
             totals["total_episodes"] += 1
             totals["total_steps"] += len(members["rewards"])
-    name = namespaces.dataset_id(folder)
-    notes = {"dataset_id": name, "minari_version": minari.__version__, OURS: export.notes()}
-    storage.update_metadata(notes | totals | {"dataset_size": storage.get_size()})
+    # The Minari that runs on NumPy 1 has no way to record that images are not JPEG.
+    notes = {
+        "dataset_id": namespaces.dataset_id(folder),
+        "minari_version": minari.__version__,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "dataset_size": round(os.path.getsize(os.path.join(data, HDF5_FILE)) / 1e6, 1),
+        OURS: export.notes(),
+    }
+    with open(os.path.join(data, "metadata.json"), "w", encoding="utf-8") as file:
+        json.dump(described | totals | notes, file)
 
 
 def _episodes(export: Export) -> Iterator[tuple[dict[str, Any], Metadata]]:
