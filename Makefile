@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 # TF-Agents' own pins break Jupyter, so no installer may resolve them.
 TF_AGENTS := --no-deps tf-agents==0.19.0
+OLDEST := tensorflow==2.15.1 numpy==1.26.4
 # `make UV=path/to/uv` installs with uv in place of pip.
 UV :=
 install_into = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install) --quiet
 
-.PHONY: demo quick test lint bench soak reference
+.PHONY: demo quick oldest test lint bench soak reference
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
 
 quick: .venv/dev-ready
 	$(BIN)/python -m pytest -n 2 -m "not slow"
+
+oldest: .venvs/oldest/ready
+	.venvs/oldest/bin/python -m pytest -n 2 -m "not slow"
 
 test: .venv/dev-ready reference
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -51,4 +55,11 @@ reference: $(if $(shell python3.11 --version 2>/dev/null),.venvs/reference/ready
 .venvs/reference/ready:
 	python3.11 -m venv .venvs/reference
 	$(call install_into,.venvs/reference) tensorflow==2.15.1 'tf-agents[reverb]==0.19.0'
+	touch $@
+
+# The oldest TensorFlow and NumPy that are supported, with TF-Agents at its own pins.
+.venvs/oldest/ready: setup.cfg
+	test -d .venvs/oldest || python3.11 -m venv .venvs/oldest
+	$(call install_into,.venvs/oldest) $(OLDEST) tf-agents==0.19.0
+	$(call install_into,.venvs/oldest) $(OLDEST) --editable '.[test]'
 	touch $@

@@ -8,5 +8,7 @@ needs_keras_3 = pytest.mark.skipif(not HAS_KERAS_3, reason="TensorFlow 2.15 has 
 
 if HAS_KERAS_3:
     import tf_keras
+
+    ops = keras.ops
 else:
-    tf_keras = keras
+    tf_keras, ops = keras, keras.backend

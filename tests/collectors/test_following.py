@@ -57,7 +57,7 @@ class Shifted(keras.Model):
 
     def __init__(self):
         super().__init__()
-        self.shift, self.calls, self.updates = 1, 0, 0
+        self.shift, self.calls, self.trainings = 1, 0, 0
 
     def build(self, shape):
         pass
@@ -83,7 +83,7 @@ def test_python_values_are_followed_wherever_they_are_held():
     assert (actions(driver) == 7).all()
     number = 2.0
     assert (actions(driver) == 8).all()
-    model.updates += 1  # The call never reads it.
+    model.trainings += 1  # The call never reads it.
     driver.evaluate(1)
     calls = model.calls
     actions(driver)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from tests import toys
 from tests.collecting import constant, head
-from tests.versions import tf_keras
+from tests.versions import needs_keras_3, ops, tf_keras
 from trajectory_tools import collectors
 from trajectory_tools.collectors import Actor, Critic, MultiAgentDriver, make_env
 
@@ -45,7 +45,7 @@ class Subclassed(keras.Model):
         )
 
     def call(self, observation):
-        return keras.ops.softmax(self.scores(observation))
+        return keras.activations.softmax(self.scores(observation))
 
 
 def half_softmax(inputs):
@@ -154,12 +154,12 @@ def test_independent_categoricals_obey_the_mask_and_legal_actions_of_no_chance_a
 
 
 def normalised_by_hand(inputs):
-    weights = keras.ops.maximum(head(inputs, CHANCES), 1e-6)
-    return weights / keras.ops.sum(weights, axis=1, keepdims=True)
+    weights = ops.maximum(head(inputs, CHANCES), 1e-6)
+    return weights / ops.sum(weights, axis=1, keepdims=True)
 
 
 def mixture_of_softmaxes(inputs):
-    experts = keras.ops.stack([head(inputs, LOGITS, "softmax") for _ in "ab"], axis=1)
+    experts = ops.stack([head(inputs, LOGITS, "softmax") for _ in "ab"], axis=1)
     return keras.layers.Dot(axes=1)([head(inputs, [0, 0], "softmax"), experts])
 
 
@@ -253,6 +253,7 @@ def test_the_log_prob_is_over_the_legal_actions():
     assert items["agent"].action_step.info["log_prob"] == pytest.approx(np.log(0.5))
 
 
+@needs_keras_3
 def test_a_keras_model_on_another_backend_is_a_plain_function(monkeypatch):
     softmax, given = model(lambda x: keras.ops.softmax(head(x, LOGITS))), set()
 

@@ -63,7 +63,7 @@ def returns(source: Source | RunResult) -> Figure:
         return figure
     title = "Whole episodes"
     if any(len(curve.numbers) >= _SMOOTHED_FROM for curve in curves.values()):
-        title += ", with a moving mean of 10 or more"
+        title += ", and their moving mean"
     top.set_title(title)
     bottom.set_xlabel("episode")
     bottom.locator_params(axis="x", integer=True, min_n_ticks=1)
