@@ -24,6 +24,7 @@ def test_threads_share_a_descriptor_without_pread(tmp_path):
     assert found == [data[at : at + 50] for at in offsets]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows sets the room aside itself")
 def test_a_full_disk_is_an_error_without_fallocate(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "posix_fallocate", raising=False)
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)

@@ -148,3 +148,14 @@ def test_threads_decode_at_once(shape, eager):
     assert driven.periods() > 1
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: driven.check(), range(40)))
+
+
+def test_a_log_in_ram_maps_segments_as_it_needs_them(monkeypatch):
+    monkeypatch.setattr(byte_log, "SEGMENT_BYTES", 2 * byte_log.PAGE_BYTES)
+    log, random, written = byte_log.ByteLog(1 << 30, None), np.random.default_rng(0), b""
+    for size in random.integers(1, 150_000, 40):
+        log.write(len(written), data := random.bytes(size))
+        written += data
+        log.release(oldest := max(len(written) - 400_000, 0))
+        assert log.read(np.array([oldest]), np.array([len(written)])).tobytes() == written[oldest:]
+    assert 4 <= len(log._segments[0]) <= 6

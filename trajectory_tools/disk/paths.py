@@ -8,7 +8,7 @@ PathLike = str | os.PathLike[str]
 
 _SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+:"  # Two letters or more, so that a drive is not one.
 # What comes before the path in a file URL. On Windows that includes the slash before a drive.
-_FILE_URL = r"^file://(localhost)?" + (r"(/(?=[A-Za-z]:)|(?=/))" if os.name == "nt" else "(?=/)")
+_FILE_URL = r"^file://(localhost)?" + (r"(/?(?=[A-Za-z]:)|(?=/))" if os.name == "nt" else "(?=/)")
 
 
 def resolve(path: PathLike) -> str:

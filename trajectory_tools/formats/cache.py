@@ -31,6 +31,7 @@ FOLDER_VARIABLE = "TRAJECTORY_TOOLS_CACHE"
 WORTH_KEEPING_BYTES = 4 << 20  # Less is read again as quickly as it is looked up.
 _UNUSED_SECONDS = 30 * 24 * 3600
 _PART_BYTES = 8 << 20
+_END_BYTES = 4096
 _SUFFIX = ".index"
 
 
@@ -57,9 +58,18 @@ def _stamp(path: str) -> tuple[float, ...]:
         if paths.is_url(path):
             return filesystem.stamp(path)
         found = os.stat(path)
-        return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        change = _checksum_of_ends(path) if sys.platform == "win32" else found.st_ctime_ns
+        return found.st_size, found.st_mtime_ns, change
     except FileNotFoundError:
         return (0,)
+
+
+def _checksum_of_ends(path: str) -> int:
+    """Stands in for the time of change, which Python does not report on Windows."""
+    with open(path, "rb") as file:
+        start = file.read(_END_BYTES)
+        file.seek(max(file.seek(0, os.SEEK_END) - _END_BYTES, 0))
+        return int(ranges.checksum(start + file.read()))
 
 
 class DamagedEntry(OSError):
