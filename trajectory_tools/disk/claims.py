@@ -14,7 +14,6 @@ import os
 import re
 import secrets
 import socket
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -205,5 +204,7 @@ def _empty(claim: str) -> None:
     last = (_OWNER, _REVOKED)
     for name in [*(name for name in filesystem.names(claim) if name not in (*last, _LOCK)), *last]:
         filesystem.remove_tree(paths.join(claim, name))
-    if sys.platform != "win32":  # There a lock's file cannot go while held, and goes on release.
-        filesystem.remove(paths.join(claim, _LOCK))
+    if not paths.is_url(claim):
+        # Windows cannot remove a lock that is held. There it goes when it is released.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            os.remove(paths.join(claim, _LOCK))
