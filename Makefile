@@ -7,7 +7,7 @@ OLDEST := tensorflow==2.15.1 numpy==1.26.4
 UV :=
 install_into = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install) --quiet
 
-.PHONY: demo quick oldest test lint bench soak reference
+.PHONY: demo quick oldest newest test lint bench soak reference
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ quick: .venv/dev-ready
 
 oldest: .venvs/oldest/ready
 	.venvs/oldest/bin/python -m pytest -n 2 -m "not slow"
+
+newest: .venvs/newest/ready
+	.venvs/newest/bin/python -m pytest -n 2 -m "not slow"
 
 test: .venv/dev-ready reference
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
@@ -62,4 +65,11 @@ reference: $(if $(shell python3.11 --version 2>/dev/null),.venvs/reference/ready
 	test -d .venvs/oldest || python3.11 -m venv .venvs/oldest
 	$(call install_into,.venvs/oldest) $(OLDEST) tf-agents==0.19.0
 	$(call install_into,.venvs/oldest) $(OLDEST) --editable '.[test]'
+	touch $@
+
+# The newest Python that is supported, on which nothing is held back for the sake of old installs.
+.venvs/newest/ready: setup.cfg
+	test -d .venvs/newest || PYENV_VERSION=3.13 python3.13 -m venv .venvs/newest
+	$(call install_into,.venvs/newest) --editable '.[agents,test]'
+	$(call install_into,.venvs/newest) $(TF_AGENTS)
 	touch $@

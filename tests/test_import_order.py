@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.versions import needs_keras_3
+
 pytestmark = pytest.mark.slow
 
 BUILD = """
@@ -28,6 +30,7 @@ def test_tf_agents_works_in_either_order(order):
     assert done.returncode == 0, done.stderr
 
 
+@needs_keras_3
 def test_keras_3_already_in_use_fails_at_once_with_the_fix():
     done = run("import tensorflow as tf; tf.keras.layers; import trajectory_tools")
     assert "import trajectory_tools first" in done.stderr

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import termios
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 from typer.testing import CliRunner
 
 import trajectory_tools as tt
+from tests.versions import needs_keras_3
 from trajectory_tools import collectors, datasets
 from trajectory_tools.cli.commands import app
 
@@ -156,7 +158,7 @@ def test_debug_shows_the_traceback():
     assert "Traceback" in run("inspect nothing --debug", 2)
 
 
-@pytest.mark.parametrize("module", ["keras", "tf_keras"])
+@pytest.mark.parametrize("module", ["keras", pytest.param("tf_keras", marks=needs_keras_3)])
 def test_keras_policies(module):
     keras_file("lr=1.keras", [0.0, 0.1], module=module)
     for options, expected in {
@@ -167,6 +169,15 @@ def test_keras_policies(module):
     }.items():
         run(f"collect CartPole-v1 --steps 40 --out run --overwrite {options}")
         assert actions("run") == expected
+
+
+def test_a_keras_3_file_beside_keras_2_says_what_to_install(monkeypatch):
+    keras_file("old.keras", [0.0, 0.1])
+    with zipfile.ZipFile("old.keras") as old, zipfile.ZipFile("new.keras", "w") as new:
+        new.writestr("model.weights.h5", old.read("model.weights.h5"))
+        new.writestr("metadata.json", '{"keras_version": "3.1.0"}')
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "2.15.0")
+    assert "TensorFlow 2.16" in run("collect CartPole-v1 --steps 5 -o run --policy new.keras", 2)
 
 
 def test_keras_files_that_hold_code_are_refused():

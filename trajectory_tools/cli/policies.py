@@ -2,7 +2,8 @@
 
 import collections
 import functools
-import importlib
+import importlib.metadata
+import importlib.util
 import json
 import os
 import zipfile
@@ -78,9 +79,22 @@ def _keras_model(path: str) -> Any:
             f"{path} is not a .keras file with HDF5 weights, and other kinds cannot be loaded in "
             'safe mode. Save it with model.save("policy.keras").'
         )
-    keras = importlib.import_module("tf_keras" if version.startswith("2.") else "keras")
+    keras = _keras_for(path, version)
     try:
         return keras.models.load_model(path, compile=False, safe_mode=True)
     except (ValueError, TypeError) as error:
         reason = str(error).rpartition("Exception encountered: ")[2].split(". ")[0]
         raise ValueError(f"{path} cannot be loaded in Keras' safe mode: {reason}") from error
+
+
+def _keras_for(path: str, version: str) -> Any:
+    """Keras 2 is `keras` beside TensorFlow 2.15, and `tf_keras` beside later releases."""
+    installed = importlib.metadata.version("keras")
+    if version.startswith("2.") == installed.startswith("2."):
+        return importlib.import_module("keras")
+    if version.startswith("2.") and importlib.util.find_spec("tf_keras"):
+        return importlib.import_module("tf_keras")
+    needed = "tf-keras" if version.startswith("2.") else "TensorFlow 2.16 or later"
+    raise ValueError(
+        f"{path} was saved by Keras {version}, but this is {installed}. Install {needed}."
+    )

@@ -87,7 +87,7 @@ class _ArrowEpisode(StoredEpisode):
             declared = [int(size) for size in field.metadata[b"shape"].split(b",") if size]
         if declared is not None and math.prod(declared) == math.prod(shape):
             shape = tuple(declared)
-        dtype = np.dtype(self._values[place].type.to_pandas_dtype())
+        dtype = self._values[place].slice(0, 0).to_numpy().dtype
         self.arrays[place] = Stored(name, (len(column), *shape), dtype)
 
     def read(self, place: Path) -> Array:
