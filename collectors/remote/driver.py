@@ -3,9 +3,7 @@
 import atexit
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 import cloudpickle
 
@@ -17,28 +15,21 @@ from trajectory_tools.collectors.policies.multi_agent import Assignment, Policie
 from trajectory_tools.collectors.progress import (
     Progress,
     StopFlag,
+    checked_limit,
     checked_limits,
     deferred_interrupt,
 )
 from trajectory_tools.collectors.remote import cluster
 from trajectory_tools.collectors.remote.actor import Report
+from trajectory_tools.collectors.remote.background import Background
 from trajectory_tools.collectors.remote.plan import Plan, WriterOptions, pickled, writer_arguments
-from trajectory_tools.collectors.remote.pool import (
-    ActorPool,
-    ActorStatus,
-    Member,
-)
+from trajectory_tools.collectors.remote.pool import ActorPool, ActorStatus, Member
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.collectors.remote.run import Run
 from trajectory_tools.collectors.remote.weights import Published
 from trajectory_tools.collectors.results import Result
 from trajectory_tools.collectors.seeding import Seeding
 from trajectory_tools.schema.arguments import whole_number
-
-
-class _Background(NamedTuple):
-    thread: threading.Thread
-    run: Run
 
 
 class RayDriver(Driver):
@@ -108,9 +99,8 @@ class RayDriver(Driver):
             sends_rows=len(self._observers) > 0,
             writer=writer,
         )
-        self._background: _Background | None = None
-        self._error: BaseException | None = None
-        self._stopping, self._closed = threading.Event(), False
+        self._background: Background | None = None
+        self._closed = False
         with contextlib.ExitStack() as stack:
             private = stack.enter_context(cluster.connection(address))
             # On our own cluster nothing competes for cores, and no driver should wait for one.
@@ -199,22 +189,10 @@ class RayDriver(Driver):
         deterministic: bool | None = None,
     ) -> None:
         """Collects in the background until a limit is reached, or until `stop`."""
-        steps, episodes = checked_limits(steps, episodes, self._stopping)
+        steps, episodes = checked_limit("steps", steps), checked_limit("episodes", episodes)
         run = self._begin(steps, episodes, deterministic)
-
-        def work() -> None:
-            try:
-                self._collect(run, self._stopping.is_set, lambda: None)
-            except BaseException as error:
-                self._error = error
-            finally:
-                self._limiter.set_running(False)
-
-        self._stopping.clear()
-        self._limiter.set_running(True)
-        thread = threading.Thread(target=work, name="RayDriver", daemon=True)
-        self._background = _Background(thread, run)
-        thread.start()
+        self._background = Background(run, self._collect, self._limiter)
+        self._background.start()
 
     def wait_to_sample(self, items: int, timeout: float | None = None) -> bool:
         """Call it before each batch. Waits until `samples_per_insert` allows that many items.
@@ -235,12 +213,10 @@ class RayDriver(Driver):
         """Takes in the blocks under way, and returns all that was collected since `start`."""
         if self._background is None:
             return Result(0, ())
-        thread, run = self._background
-        self._stopping.set()
-        thread.join()
-        self._background = None
-        self._raise_failure()
-        return run.result()
+        self._background.stop()
+        finished, self._background = self._background, None
+        finished.raise_failure()
+        return finished.run.result()
 
     def close(self) -> None:
         """Ends the actors, and Ray if it was started for them. Blocks under way are dropped."""
@@ -254,9 +230,8 @@ class RayDriver(Driver):
             raise ValueError("the driver is closed")
 
     def _raise_failure(self) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        if self._background is not None:
+            self._background.raise_failure()
 
     def _check_idle(self) -> None:
         if self._background is not None:

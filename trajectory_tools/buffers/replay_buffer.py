@@ -1,18 +1,14 @@
 """`ReplayBuffer`: one agent's experience, behind TF-Agents' interface and ours."""
 
 import os
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, overload
+from collections.abc import Hashable, Mapping
 
-import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from trajectory_tools.bridge import in_graph, pipeline
-from trajectory_tools.bridge.internals import ReadVariable
+from trajectory_tools.bridge import in_graph
 from trajectory_tools.bridge.tensors import tensor_specs
-from trajectory_tools.buffers import gathering, preprocessing, stock_checkpoints
-from trajectory_tools.buffers.saveable import Saveable
+from trajectory_tools.buffers.stock_interface import StockInterface
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import LONE_AGENT
@@ -20,14 +16,11 @@ from trajectory_tools.schema.specs import Layout, Nest, SpecNest, as_array
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import MOST_VIEWS, Store
-from trajectory_tools.views import feeds
 from trajectory_tools.views.reader import Info, Reader
-from trajectory_tools.views.rollouts import Rollouts
-from trajectory_tools.views.steps import Steps
 from trajectory_tools.views.view import AnyView, Items, View
 
 
-class ReplayBuffer(Saveable):
+class ReplayBuffer(StockInterface):
     """Holds the newest `capacity` rows of one agent, over all its environments.
 
     Args:
@@ -40,11 +33,6 @@ class ReplayBuffer(Saveable):
         compress: Keeps fields of 1 KiB or more, such as frames, losslessly compressed.
         agent: A name for error messages and exports.
     """
-
-    # What programs read of TF-Agents' buffers.
-    device = "cpu:*"
-    scope = "ReplayBuffer"
-    stateful_dataset = True
 
     def __init__(
         self,
@@ -83,10 +71,6 @@ class ReplayBuffer(Saveable):
 
     def __bool__(self) -> bool:
         return True
-
-    def num_frames(self) -> tf.Tensor:
-        """The number of rows as a tensor; `len(buffer)` gives an int."""
-        return in_graph.read(lambda: np.int64(len(self)), np.int64(0), free_axes=0)
 
     def add_batch(
         self, items: Trajectory | Nest | None = None, *, rows: Trajectory | Nest | None = None
@@ -148,95 +132,6 @@ class ReplayBuffer(Saveable):
         """
         in_graph.update_priorities(self.store, ids, priorities, view)
 
-    def as_dataset(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        num_parallel_calls: int | None = None,
-        sequence_preprocess_fn: Callable[[Trajectory], Trajectory | Nest] | bool | None = None,
-        single_deterministic_pass: bool = False,
-    ) -> tf.data.Dataset:
-        """TF-Agents' dataset of `(items, info)`, over the `Steps(num_steps)` view.
-
-        `sequence_preprocess_fn` gets all that is held of an episode, as tensors `[T, ...]`, and
-        returns as many rows. The windows are cut from those. A bool in its place is
-        `single_deterministic_pass`, as in `TFUniformReplayBuffer`. `num_parallel_calls` is accepted
-        for TF-Agents' sake; batches are drawn in order.
-        """
-        function = sequence_preprocess_fn
-        if isinstance(function, bool):
-            function, single_deterministic_pass = None, function or single_deterministic_pass
-        if function is not None and not callable(function):
-            raise TypeError(
-                "the fourth argument is sequence_preprocess_fn: expected a function or None, "
-                f"found {function!r}. Pass single_deterministic_pass by its name."
-            )
-        reader_type = Reader if function is None else preprocessing.EpisodeReader
-        reader = reader_type(self.store, Steps(num_steps))
-        if single_deterministic_pass:
-            feed = feeds.each_once(reader, shuffle=False)
-        else:
-            feed = feeds.endless(reader, is_seeded=False)
-        if function is None:
-            return pipeline.dataset(feed, sample_batch_size)
-        return preprocessing.dataset(feed, sample_batch_size, function)
-
-    @overload
-    def get_next(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        time_stacked: Literal[True] = True,
-    ) -> tuple[Trajectory, Info]: ...
-
-    @overload
-    def get_next(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        time_stacked: bool = True,
-    ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]: ...
-
-    def get_next(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        time_stacked: bool = True,
-    ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]:
-        """One batch of `as_dataset`, as tensors.
-
-        Unless `time_stacked`, the items, `info.ids` and `info.mask` are tuples of `num_steps`.
-        """
-        view = Steps(num_steps)
-        reader = Reader(self.store, view)
-        size = 1 if sample_batch_size is None else whole_number("batch_size", sample_batch_size)
-
-        def shaped(leaf: tf.Tensor) -> tf.Tensor:
-            if sample_batch_size is None:
-                return leaf[0]
-            return tf.ensure_shape(leaf, (size, *leaf.shape[1:]))
-
-        batch = in_graph.read(lambda: reader.draw(size), reader.fetch(feeds.NO_IDS, 0), free_axes=1)
-        items, info = batch
-        if not time_stacked and view.length is not None:
-            items, ids, mask = (_by_step(nest) for nest in (items, info.ids, info.mask))
-            info = info._replace(ids=ids, mask=mask)
-        items, info = tf.nest.map_structure(shaped, (items, info))
-        return items, info
-
-    def gather_all(self) -> Trajectory:
-        """The rows as tensors `[lines, T, ...]` with no padding, for an on-policy agent's `train`.
-
-        Streams that are equally long and uncut are a line each, oldest row first. Otherwise the
-        episodes are laid end to end, and each unfinished one ends a line. If several such lines
-        cannot be made equally long, they lose boundary rows and then, with a warning, their front.
-        """
-        example, _ = Reader(self.store, Rollouts(1)).fetch(feeds.NO_IDS, 0)
-        rows: Trajectory = in_graph.read(
-            lambda: gathering.gather_all(self.store), example, free_axes=2
-        )
-        return rows
-
     def stores(self) -> dict[Hashable, Store]:
         return {LONE_AGENT if self.store.agent is None else self.store.agent: self.store}
 
@@ -245,17 +140,5 @@ class ReplayBuffer(Saveable):
             raise ValueError(f"expected one buffer, found {agents}. Restore into AgentBuffers.")
         return [self.store]
 
-    def _restore_other_object(self, read: ReadVariable) -> None:
-        if self.store.ring is not None and stock_checkpoints.is_stock_buffer(read):
-            stock_checkpoints.restore(read, self.store)
-        else:
-            super()._restore_other_object(read)
-
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} of {self.capacity:,} rows>"
-
-
-def _by_step(nest: Any) -> tuple[Any, ...]:
-    """A nest of `[B, T, ...]` as T nests of `[B, ...]`."""
-    columns = [tf.unstack(leaf, axis=1) for leaf in tf.nest.flatten(nest)]
-    return tuple(tf.nest.pack_sequence_as(nest, leaves) for leaves in zip(*columns))
