@@ -59,7 +59,7 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
 
     @property
     def seed(self) -> int:
-        """The one that was given, or else the one that was drawn."""
+        """The seed that was given, or else the one that was drawn."""
         return self._seeding.seed
 
     def _by_agent(self) -> Mapping[Hashable, PolicyLike]:
@@ -87,14 +87,22 @@ class Driver(tf.train.experimental.PythonState):  # type: ignore[misc]
         deterministic: bool = True,
         progress: bool | None = None,
     ) -> Result:
-        """Runs fresh episodes without exploration, in copies of their own. Nothing is stored, and
-        the training episodes, `steps` and random state stay as they were.
+        """Plays fresh episodes without exploration, in copies of their own.
+
+        Nothing is stored. The training episodes, `steps` and the random state stay as they were.
 
         Args:
-            policies: Others for this call, by agent or one for all. A None by agent is random.
-            env: One to use in place of a second set of the driver's copies.
-            seed: For the same episodes at each call. By default each call has others.
+            episodes: The number of episodes.
+            policies: Other policies for this call: one for all agents, or a mapping for some. A
+                None in the mapping acts at random.
+            env: An environment with the same spaces to play in. By default the driver makes a
+                second set of its own copies.
+            seed: Gives the same episodes at each call. By default each call has others.
             deterministic: False keeps sampling and exploration on.
+            progress: Whether to show a bar, as for `run`.
+
+        Returns:
+            The episodes, with each agent's `returns`.
         """
         episodes = whole_number("episodes", episodes)
         changes = policies if isinstance(policies, Mapping) else {}

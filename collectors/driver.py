@@ -26,19 +26,32 @@ from trajectory_tools.schema.trajectories import Transition
 
 
 class MultiAgentDriver(Driver):
-    """Collects from all copies of an environment, with one compiled call a tick for all policies.
+    """Steps all copies of an environment with the agents' policies, and stores what happens.
+
+    It serves one agent as well as many. It is a context manager, and a `tf.train.Checkpoint` keeps
+    its steps and its seed.
 
     Args:
-        env: From `make_env`, or anything that it takes.
-        policies: None for random legal actions, one policy for all agents, or a mapping by agent.
-            A policy is a TF-Agents policy, one of ours, a model, or a function from a batch of
-            observations to a batch of actions.
-        buffers: `AgentBuffers`, any mapping of objects with `add_batch`, or None.
+        env: The result of `make_env`, or anything that it takes.
+        policies: None for random legal actions, one policy for all agents, or a mapping by agent. A
+            policy is a TF-Agents policy, one of ours such as `Actor`, a model, or a function from a
+            batch of observations to a batch of actions.
+        buffers: `AgentBuffers`, a mapping by agent of objects with `add_batch`, or None.
         observers: A `TFRecordWriter`, or TF-Agents observers in a dict by agent, or a list of both.
         seed: Decides the episodes and the policies' draws. Without it, each run differs.
         record: The agents whose rows are kept; by default all. Results have every agent's return.
         deterministic: Turns sampling and exploration off.
         jit_compile: Whether the policies go through XLA; by default, if they can.
+
+    Attributes:
+        env: The `Environment`.
+        rollout_result: A `Result` with the episodes that ended in the last `rollout`.
+
+    Example:
+        >>> env = collectors.make_env("CartPole-v1", num_envs=4)
+        >>> driver = collectors.MultiAgentDriver(env, None, tt.AgentBuffers(capacity=10_000))
+        >>> driver.run(episodes=8).returns["agent"].shape
+        (8,)
     """
 
     def __init__(
@@ -64,7 +77,7 @@ class MultiAgentDriver(Driver):
 
     @property
     def steps(self) -> int:
-        """Taken so far. Schedules follow it. To resume without a checkpoint, set it first."""
+        """The steps so far, which schedules follow. To resume without a checkpoint, set it."""
         return self._loop.steps
 
     @steps.setter
@@ -78,7 +91,7 @@ class MultiAgentDriver(Driver):
 
     @property
     def policies(self) -> Mapping[Hashable, PolicyLike]:
-        """Each agent's, read only."""
+        """Each agent's policy, in a read-only mapping. `set_policy` changes one."""
         return self._by_agent()
 
     @policies.setter
@@ -93,7 +106,10 @@ class MultiAgentDriver(Driver):
     def set_policy(self, agent: Hashable, policy: PolicyLike) -> None:
         """Gives an agent another policy from its next action on, in episodes under way too.
 
-        A policy that this driver has had before is not traced again.
+        Args:
+            agent: The agent's name.
+            policy: Any policy, or None for random actions. One that the driver has had before is
+                not traced again.
         """
         self._check_agents([agent])
         self._loop.resume()
@@ -102,7 +118,7 @@ class MultiAgentDriver(Driver):
         self._restore_noise_scales()
 
     def collect_step(self) -> Result:
-        """One tick of every copy."""
+        """Takes one step in every copy, and returns a `Result` with any episodes that ended."""
         loop, before = self._loop, self.steps
         loop.resume()
         loop.tick(None, self.deterministic)
@@ -118,14 +134,20 @@ class MultiAgentDriver(Driver):
         deterministic: bool | None = None,
         progress: bool | None = None,
     ) -> Result:
-        """Carries on from where the last run stopped, up to the first limit that is reached.
+        """Collects from where the last run stopped, up to the first limit that is reached.
 
         Args:
-            steps: Environment steps, summed over copies, rounded up to whole ticks.
+            steps: Environment steps, summed over the copies, and rounded up to a step of each.
             episodes: Exactly this many end: the first to start, those under way included.
-            stop: An event that ends the run at the next tick.
+            stop: A threading or multiprocessing event. Setting it ends the run.
             deterministic: Overrides the driver's setting for this run.
-            progress: Whether to show a bar; by default, once the run has taken a second.
+            progress: Whether to show a bar. By default a terminal or notebook gets one after 1 s.
+
+        Returns:
+            The steps that were taken, and the episodes that ended.
+
+        Raises:
+            ValueError: None of `steps`, `episodes` and `stop` is given.
         """
         steps, episodes = checked_limits(steps, episodes, stop)
         return self._loop.run(steps, episodes, stop, self._setting(deterministic), progress)
@@ -137,9 +159,14 @@ class MultiAgentDriver(Driver):
         stop: StopFlag | None = None,
         deterministic: bool | None = None,
     ) -> Iterator[Episode]:
-        """Yields whole episodes with their rows: `count` of them, or without end.
+        """Plays whole episodes. Those that an earlier run left under way are cut.
 
-        Episodes that an earlier run left under way are cut.
+        Args:
+            count: The number of episodes. By default there is no end.
+            stop, deterministic: As for `run`.
+
+        Yields:
+            Each `Episode` as it ends, with its `rows`. Buffers and observers get those too.
         """
         count, loop = checked_limit("episodes", count), self._loop
         loop.cut_episodes_under_way()
@@ -168,12 +195,18 @@ class MultiAgentDriver(Driver):
     def rollout(
         self, length: int, *, stack: bool = False
     ) -> tuple[Transition | dict[Hashable, Transition], RolloutInfo | dict[Hashable, RolloutInfo]]:
-        """Takes `length` steps in each copy. Returns NumPy `Transition [copies, length]` and its
-        info, in dicts by agent; with `stack`, as `[copies, length, agents]`.
+        """Collects the next steps of every copy as arrays, for an on-policy learner.
 
-        At an episode's end `next_time_step` holds the final observation. Consecutive calls lose
-        and repeat no step. In a turn-based game, a move whose outcome comes after the rollout's
-        end is in the first column of the next, which is then free.
+        At an episode's end `next_time_step` holds the final observation. Consecutive calls lose and
+        repeat no step. In a turn-based game, a move whose outcome comes after the rollout's end is
+        in the first column of the next rollout.
+
+        Args:
+            length: The number of steps to take in each copy.
+            stack: Gives `[copies, length, agents]`, in the order of `record`, in place of dicts.
+
+        Returns:
+            A NumPy `Transition [copies, length]` and a `RolloutInfo`, each in a dict by agent.
         """
         length, loop = whole_number("length", length), self._loop
         loop.resume()

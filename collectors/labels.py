@@ -12,10 +12,15 @@ from trajectory_tools.schema.specs import Layout, Nest, Spec, SpecNest
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """Stores `function(env, agent)` as `policy_info["label"]`, whenever the agent observes.
+    """For `make_env(labels=...)`: stores ground truth beside each observation.
 
-    `like` is an example of a label, which gives shapes and dtypes; Python floats mean float32.
-    Where the function returns None, the label is zeros and `policy_info["has_label"]` is false.
+    The label is `policy_info["label"]`. Where there is none it is zeros, and
+    `policy_info["has_label"]` is false.
+
+    Args:
+        function: Called as `function(env, agent)` whenever an agent observes. It returns a label,
+            or None.
+        like: An example of a label, which gives its shapes and dtypes. Python floats mean float32.
     """
 
     function: Callable[[Any, Any], Nest | None]

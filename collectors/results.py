@@ -15,22 +15,31 @@ from trajectory_tools.schema.trajectories import Trajectory
 
 @dataclasses.dataclass(frozen=True)
 class Episode:
-    """One finished episode of one copy. Raw figures are from before any wrapper."""
+    """One finished episode of one copy of the environment.
 
-    id: int = dataclasses.field(compare=False)  # Unique across runs.
+    Attributes:
+        id: Its id in `tt.episode_table`, which is unique across runs.
+        env: The number of the copy that played it.
+        length: Its number of environment steps.
+        raw_length: That number before any of our wrappers, such as `FrameSkip`.
+        returns: The sum of the rewards of each agent that took part.
+        raw_returns: Those sums before any of our wrappers, such as `ScaleRewards`.
+        rows: Each agent's `Trajectory [T]`. Only `MultiAgentDriver.episodes` fills it.
+        infos: By agent, the values of its last info that `make_env(info=...)` keeps, or NaN.
+    """
+
+    id: int = dataclasses.field(compare=False)
     env: int
-    length: int  # Environment steps.
+    length: int
     raw_length: int
-    returns: Mapping[Hashable, float]  # Of the agents that took part.
+    returns: Mapping[Hashable, float]
     raw_returns: Mapping[Hashable, float]
     rows: Mapping[Hashable, Trajectory] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
-    """From `MultiAgentDriver.episodes`: each agent's `Trajectory [T]`."""
     infos: Mapping[Hashable, Mapping[str, Array]] = dataclasses.field(
         default_factory=dict, repr=False, compare=False
     )
-    """Those values of each agent's last info that `make_env(info=...)` keeps, or NaN."""
 
     def __post_init__(self) -> None:
         for name in ("returns", "raw_returns", "rows", "infos"):
@@ -44,24 +53,31 @@ class Episode:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The steps that a run took, summed over copies, and the episodes that ended in it."""
+    """What a run or an evaluation did.
+
+    Attributes:
+        steps: The environment steps that it took, summed over the copies.
+        finished: Each `Episode` that ended in it.
+        agents: The environment's agents. One that finished no episode has empty `returns`.
+    """
 
     steps: int
     finished: tuple[Episode, ...]
     agents: tuple[Hashable, ...] = dataclasses.field(default=(), compare=False)
-    """Those whose returns are empty, and no error, if they finished no episode."""
 
     @property
     def episodes(self) -> int:
+        """The number of episodes that ended."""
         return len(self.finished)
 
     @functools.cached_property
     def returns(self) -> Mapping[Hashable, Array]:
-        """Each agent's return in each episode that it took part in."""
+        """By agent, an array of its return in each episode that it took part in."""
         return _by_agent((episode.returns for episode in self.finished), self.agents)
 
     @functools.cached_property
     def raw_returns(self) -> Mapping[Hashable, Array]:
+        """The `returns` before any of our wrappers, such as `ScaleRewards`."""
         return _by_agent((episode.raw_returns for episode in self.finished), self.agents)
 
     @functools.cached_property
@@ -75,10 +91,12 @@ class Result:
 
     @property
     def lengths(self) -> Array:
+        """An array of each episode's number of environment steps."""
         return np.array([episode.length for episode in self.finished], np.int64)
 
     @property
     def raw_lengths(self) -> Array:
+        """The `lengths` before any of our wrappers, such as `FrameSkip`."""
         return np.array([episode.raw_length for episode in self.finished], np.int64)
 
     def __reduce__(self) -> tuple[Any, ...]:

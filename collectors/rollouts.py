@@ -14,11 +14,17 @@ from trajectory_tools.schema.trajectories import PolicyStep, TimeStep, Transitio
 
 
 class RolloutInfo(NamedTuple):
-    """What comes with the items of `MultiAgentDriver.rollout`."""
+    """What comes with the items of `MultiAgentDriver.rollout`.
 
-    mask: Array  # False where the agent did not act. The step type there is LAST.
-    state: Any  # The global state at each action; () if there is none.
-    next_state: Any  # At its outcome.
+    Attributes:
+        mask: False where the agent did not act. The step type there is LAST.
+        state: The environment's global state at each action, or `()` if there is none.
+        next_state: The global state at each action's outcome.
+    """
+
+    mask: Array
+    state: Any
+    next_state: Any
 
 
 class _Actions(NamedTuple):

@@ -69,9 +69,9 @@ def _unit_specs(layout: Layout, scales: list[_Scale | None]) -> SpecNest:
 
 
 class ScaleObservations(TickWrapper):
-    """Maps bounded elements onto [-1, 1]. Unbounded ones pass through, as their spec says.
+    """Maps the bounded elements of observations onto [-1, 1].
 
-    Integers become float32. Action masks stay as they are.
+    Unbounded elements pass through, and so do action masks. Integers become float32.
     """
 
     def __init__(self) -> None:
@@ -135,7 +135,12 @@ class FloatDictObservations(TickWrapper):
 
 @dataclasses.dataclass
 class ScaleRewards(TickWrapper):
-    """Stores `reward * scale + shift` for each action."""
+    """Stores `reward * scale + shift` for each action. `Result.raw_returns` keeps the originals.
+
+    Args:
+        scale: The factor for each reward.
+        shift: What is then added to it.
+    """
 
     scale: float = 1.0
     shift: float = 0.0
@@ -148,10 +153,14 @@ class ScaleRewards(TickWrapper):
 
 @dataclasses.dataclass
 class FrameSkip(Wrapper):
-    """Repeats each action `frames` times and sums the rewards. Stops early if an agent joins.
+    """Repeats each action, and sums the rewards. It stops early if an agent joins.
 
-    With `record`, `policy_info["skipped"]` holds the raw steps that led to each observation: their
-    `observation` and `reward` as `[frames, ...]`, and a `mask` of those that took place.
+    Turn-based games and vector environments are refused.
+
+    Args:
+        frames: How many times to take each action.
+        record: Keeps the raw steps that led to each observation in `policy_info["skipped"]`: their
+            `observation` and `reward` as `[frames, ...]`, and a `mask` of those that took place.
     """
 
     frames: int

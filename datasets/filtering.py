@@ -22,11 +22,19 @@ def filter_episodes(window: Trajectory, info: Extra) -> tuple[Trajectory, Extra]
 def filter_episodes(
     window: Trajectory, info: Extra | None = None
 ) -> Trajectory | tuple[Trajectory, Extra]:
-    """Keeps the last episode of a `[T]` or `[B, T]` window, and fills the front with its first row.
+    """Keeps the last episode of a window, and fills the front with that episode's first row.
 
-    Step types `[FIRST, MID, LAST, FIRST, MID, MID]` select rows `[3, 3, 3, 3, 4, 5]`. This is for
-    history inputs: it turns `[LAST, FIRST]` into `[FIRST, FIRST]`, which a TD learner would take
-    for a transition. An `info`, as replay datasets yield beside the window, is passed through.
+    Pass it to `Dataset.map`. The step types `[FIRST, MID, LAST, FIRST, MID, MID]` select the rows
+    `[3, 3, 3, 3, 4, 5]`. It is for history inputs only: it turns `[LAST, FIRST]` into
+    `[FIRST, FIRST]`, which a TD learner would take for a transition. The items of `Windows` are
+    filtered already.
+
+    Args:
+        window: A `Trajectory [T]` or `[B, T]` of consecutive rows.
+        info: What a replay dataset yields beside the window. It is passed through.
+
+    Returns:
+        The filtered window as tensors, or `(window, info)` if there is an `info`.
     """
     step_type = tf.convert_to_tensor(window.step_type)
     if step_type.shape.rank not in (1, 2):

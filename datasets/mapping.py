@@ -15,12 +15,24 @@ from trajectory_tools.store.store import Store
 
 
 def map_episodes(source: Source, function: EpisodeFunction) -> Part:
-    """A source whose episodes are what `function` makes of those that exist now.
+    """Applies a function to each episode that a source has now.
 
-    It is called now, once for each episode of each agent, with a copy as a NumPy `Trajectory [T]`.
-    It returns one with the same step types and any other fields, alike for all episodes. Encoded
-    images arrive as placeholders, which it may move, rename or drop. Over buffers the result is a
-    copy, which has no priorities and gets no later rows.
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        function: Gets a copy of one agent's episode as a NumPy `Trajectory [T]`. It returns one
+            with the same step types and any other fields, alike for all episodes. It is called at
+            once, and once for each episode. Encoded images arrive as placeholders, which it may
+            move, rename or drop.
+
+    Returns:
+        A source with the new episodes. Over buffers it is a copy, which has no priorities and gets
+        no later rows.
+
+    Example:
+        >>> buffer = tt.from_arrays([10, 11], [0, 1], rewards=[1, 2])
+        >>> scaled = datasets.map_episodes(buffer, lambda e: e._replace(reward=e.reward * 10))
+        >>> tt.episode_table(scaled)["total_reward"].tolist()
+        [30.0]
     """
     if not callable(function):
         raise TypeError(f"expected a function from a Trajectory to another, found {function!r}")

@@ -19,19 +19,31 @@ class Component(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Mixture:
+    """Several sources with their shares. `datasets.mix` makes one, for `datasets.sample`."""
+
     components: Sequence[Component]
     exact: bool
 
 
 def mix(sources: Sequence[Source], weights: Sequence[float], *, exact: bool = False) -> Mixture:
-    """A source for `sample` that takes each item from one of several, in proportion to `weights`.
+    """Joins several sources into one, from which `datasets.sample` draws in proportion.
 
-    With `exact`, each source has its share of every batch, rounded up or down so that it comes out
-    right over time. A field that is float32 in one source and float64 in another is float32, and
-    `policy_info` keeps only the fields that all have.
+    A field that is float32 in one source and float64 in another becomes float32, and `policy_info`
+    keeps only the fields that all have. At most one buffer may have priorities. The other sources'
+    ids are then -1, which `update_priorities` ignores.
 
-    At most one buffer may have priorities. The other sources' ids are then -1, which
-    `update_priorities` ignores.
+    Args:
+        sources: Buffers, paths, `Files` or parts, with the same fields.
+        weights: A number from 0 up for each source. They need not sum to 1.
+        exact: Gives each source its share of every batch, rounded up or down so that it comes out
+            right over time. Otherwise each item's source is drawn at random.
+
+    Example:
+        >>> expert, online = tt.from_arrays([1], [0]), tt.from_arrays([0], [0])
+        >>> mixture = datasets.mix([expert, online], weights=[1, 3], exact=True)
+        >>> items, info = next(iter(datasets.sample(mixture, tt.Windows(1), batch_size=32)))
+        >>> int(np.sum(items.observation))
+        8
     """
     are_sound = all(0 <= weight < np.inf for weight in weights) and sum(weights) > 0
     if len(sources) != len(weights) or not are_sound:

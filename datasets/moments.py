@@ -25,7 +25,21 @@ _MOST_EXPONENT = 1000  # Two to this power, and its inverse, are normal numbers.
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
-    """Each is a row of float64 arrays, such as `mean.observation`. Strings have `()`."""
+    """What `datasets.statistics` found for one agent.
+
+    Each statistic is shaped like a row, as in `mean.observation` or `q99.action`, and holds float64
+    arrays. A string field has `()`.
+
+    Attributes:
+        mean: The mean of each element.
+        std: Its standard deviation.
+        min: Its least value.
+        max: Its greatest value.
+        count: The number of values that were counted.
+        quantiles: By level, as in `quantiles[0.5].action`. Fields of over 4,096 values have `()`.
+        zero_rows: One number a field: in how many rows it is all zero, and so looks like padding.
+        dtype: The name of each field's dtype in the source.
+    """
 
     mean: Trajectory
     std: Trajectory
@@ -33,18 +47,17 @@ class Statistics:
     max: Trajectory
     count: Trajectory
     quantiles: Mapping[float, Trajectory] = dataclasses.field(default_factory=dict)
-    """By level, as in `quantiles[0.5].action`. Fields of over 4,096 values have `()`."""
     zero_rows: Trajectory | None = None
-    """One number a field: in how many rows it is all zero, and so looks like padding."""
     dtype: Trajectory | None = None
-    """The name of each field's dtype in the source."""
 
     @property
     def q01(self) -> Trajectory:
+        """The first percentile, `quantiles[0.01]`."""
         return self.quantiles[0.01]
 
     @property
     def q99(self) -> Trajectory:
+        """The 99th percentile, `quantiles[0.99]`."""
         return self.quantiles[0.99]
 
 
@@ -75,10 +88,19 @@ def statistics(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> Statistics | dict[Hashable, Statistics]:
-    """For several agents, a dict by agent. NaN, infinities and boundary rows' filler do not count.
+    """Finds the mean, deviation, extremes and quantiles of every field, in one pass.
 
-    `quantiles` are levels from 0 to 1 to find beside 0.01 and 0.99. They are exact for a field of
-    up to 2**20 rows and 2**24 values, and otherwise those of a uniform sample of that size.
+    NaN, infinities and the filler of boundary rows do not count.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        quantiles: Levels from 0 to 1 to find beside 0.01 and 0.99. They are exact for a field of up
+            to `2**20` rows and `2**24` values, and otherwise those of a uniform sample of that
+            size.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        `Statistics`, or for several agents a dict of them by agent.
     """
     levels = _levels(quantiles)
     found = Part.of(

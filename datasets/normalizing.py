@@ -25,23 +25,37 @@ def normalizer(
     mode: Mode = "mean_std",
     mask: Mapping[str, ArrayLike] | None = None,
 ) -> "Normalizer":
-    """A function for `Dataset.map`, with methods for acting.
+    """Makes a function for `Dataset.map` that normalises the items of any view.
 
     Only floating-point fields change: images, masks and discrete actions stay as they are. A
     constant becomes 0. Rewards are scaled but never shifted, so their sums stay right.
 
     Args:
-        statistics: One agent's, or a dict of them for batches of several agents.
+        statistics: From `datasets.statistics`: one agent's, or a dict of them for batches of
+            several agents.
         fields: "observation", "action" and "reward", or parts of them such as "observation/state".
         mode: "mean_std" gives `(value - mean) / std`. "quantiles" maps `q01` and `q99` to -1 and 1,
             and "min_max" the extremes. Nothing is clipped.
         mask: By field, False for each dimension to leave alone: `{"action": [True, True, False]}`.
+
+    Returns:
+        A `Normalizer`, which also has methods for acting with the trained policy.
+
+    Example:
+        >>> buffer = tt.from_arrays(observations=[10.0, 20.0], actions=[0, 1])
+        >>> normalize = datasets.normalizer(datasets.statistics(buffer))
+        >>> items, info = next(iter(datasets.single_pass(buffer, tt.Windows(1), 2).map(normalize)))
+        >>> items.observation.numpy().tolist()
+        [[-1.0], [1.0]]
     """
     return Normalizer(statistics, [fields] if isinstance(fields, str) else fields, mode, mask or {})
 
 
 class Normalizer:
-    """Made by `normalizer`. It takes items, with or without their `info`, and gives tensors."""
+    """Scales items for training, and observations and actions for acting.
+
+    `datasets.normalizer` makes one.
+    """
 
     def __init__(
         self,
@@ -73,19 +87,41 @@ class Normalizer:
     def __call__(
         self, items: Values, info: BatchInfo | None = None
     ) -> Values | tuple[Values, BatchInfo]:
+        """Normalises a batch. Zero padding and absent agents stay zero.
+
+        Args:
+            items: The items of any view, or a dict of them by agent.
+            info: Their info, whose goal and returns are scaled too. A stacked batch needs it.
+
+        Returns:
+            The items as tensors, or `(items, info)` if there is an `info`.
+        """
         batch: tuple[Values, BatchInfo] = plain(self._batch)(items, info)
         return batch[0] if info is None else batch
 
     def normalize_observation(self, observation: Values, agent: Hashable = None) -> Values:
-        """For a policy's input, with any leading axes. Tensors give tensors, and the rest NumPy.
+        """Scales an observation for a policy that was trained on normalised items.
 
-        With several agents' statistics, pass a dict by agent or name the `agent`.
+        Args:
+            observation: An array or a nest of arrays, with any leading axes.
+            agent: Whose it is, if the statistics are by agent. Or else pass a dict by agent.
+
+        Returns:
+            The same structure: tensors for tensors, and otherwise NumPy arrays.
         """
         result: Values = plain(self._bare)("observation", observation, agent, False)
         return result
 
     def unnormalize_action(self, action: Values, agent: Hashable = None) -> Values:
-        """A policy's output in the environment's units. Used like `normalize_observation`."""
+        """Turns a policy's output back into the environment's units.
+
+        Args:
+            action: An array or a nest of arrays, with any leading axes.
+            agent: Whose it is, if the statistics are by agent. Or else pass a dict by agent.
+
+        Returns:
+            The same structure: tensors for tensors, and otherwise NumPy arrays.
+        """
         result: Values = plain(self._bare)("action", action, agent, True)
         return result
 

@@ -35,20 +35,34 @@ def sample(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
-    """An endless dataset of random `(items, info)`. For several agents both are dicts by agent.
+    """Makes an endless dataset of random batches. It can be made before a buffer has rows.
 
     Args:
-        source: A buffer, files, a part of either, or a mixture. A buffer's later rows are seen.
-        view: What an item is.
-        batch_size: Items a batch.
-        seed: Makes every iterator yield the same. Without it a buffer's own random state is used.
-        start: Begins at this batch of the sequence that the seed decides, to resume a run.
-        agents: Only these, of a source with several. Batches are still dicts by agent.
-        aligned: Draws the same environment steps for all agents.
-        stack: Then puts the agents on one axis, `[B, agents]` or `[B, T, agents]`, with no dicts.
-        memory_budget: The most bytes of files to hold. What is larger is read as it is drawn.
-        input_context: Each worker of `tf.distribute` reads its own episodes.
-        salvage, last_rows, split, fields, image_size: Those of `tt.Files`, for a path.
+        source: Buffers, a path, `Files`, a `Part` of any of them, or a `Mixture`. Rows that are
+            added to a buffer later are drawn too.
+        view: What an item is, such as `tt.Transitions()`.
+        batch_size: The number of items in a batch, for each agent.
+        seed: Makes every iterator yield the same batches. Without it, a buffer's own random state
+            is used.
+        start: Begins at this batch of the sequence that `seed` decides, to resume a run.
+        agents: The agents to draw for, of a source with several. Batches are still dicts by agent.
+        aligned: Draws the same environment steps for all agents. Each info is then a `JointInfo`.
+        stack: With `aligned`, puts the agents on one axis in place of the dicts: `[B, agents, ...]`
+            or `[B, T, agents, ...]`.
+        memory_budget: The most bytes of files to hold, by default 2 GiB. What is larger is read as
+            it is drawn.
+        input_context: Gives each worker of `tf.distribute` its own episodes.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        A dataset of `(items, info)`, where `info` is an `Info`. For a source with several agents,
+        both are dicts by agent.
+
+    Example:
+        >>> buffer = tt.from_arrays(np.zeros((100, 3)), np.zeros(100), episode_ends=[40, 100])
+        >>> items, info = next(iter(datasets.sample(buffer, tt.Windows(4), batch_size=32)))
+        >>> items.observation.shape
+        TensorShape([32, 4, 3])
     """
     options = ReadOptions(salvage, last_rows, split, fields, image_size)
     request = Request(
@@ -93,10 +107,24 @@ def single_pass(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
-    """Each item once, in stream order or shuffled anew for each epoch. Arguments as for `sample`.
+    """Makes a dataset that gives each item once, as for an epoch or an evaluation.
 
-    The last batch may be short. An agent that runs out before the others has empty batches. `start`
-    leaves out that many batches of every epoch, as `skip` would, but without reading them.
+    A pass covers the items that exist when it starts. `len(dataset)` is its number of batches.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        view: What an item is, such as `tt.Windows(4)`.
+        batch_size: The number of items in a batch. The last batch may be short, and an agent that
+            runs out before the others has empty batches.
+        shuffle: Gives each pass a new random order, in place of stream order.
+        seed: Decides those orders.
+        start: Leaves out this many batches of every pass, without reading them. With `shuffle`, it
+            needs `seed`.
+        agents, aligned, stack, memory_budget, input_context: As for `datasets.sample`.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        A dataset of `(items, info)`, like that of `datasets.sample`.
     """
     if isinstance(source, Mixture):
         raise TypeError("a mixture has no end; use datasets.sample")
@@ -119,14 +147,21 @@ def rows(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
-    """`Trajectory` rows in stream order, one at a time or in blocks of `batch_size`.
+    """Makes a dataset of the stored rows in stream order, for pipelines of your own.
 
     For TFRecord files it has TensorFlow ops only, so it can be checkpointed and served by the
-    tf.data service. For several agents it yields dicts by agent, which needs equally many rows;
-    otherwise pass `agent=`.
+    tf.data service. Where the next stream starts in mid-episode, the `next_step_type` before it
+    contradicts its first row, so that `datasets.filter_episodes` does not join the two.
 
-    Where the next stream starts in mid-episode, the `next_step_type` before it contradicts its
-    first row, so that `filter_episodes` does not join the two.
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        batch_size: Gives blocks of this many rows, which is faster than one at a time.
+        agent: The agent to read, of a source with several.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        A dataset of `Trajectory`, with no info. For several agents and no `agent`, it yields dicts
+        by agent, and all must have equally many rows.
     """
     found = Part.of(
         source, ReadOptions(salvage, last_rows, split, fields, image_size)

@@ -14,14 +14,28 @@ from trajectory_tools.sources.source import Part, Source
 
 
 def select(source: Source, function: Callable[[dict[Any, Any]], ArrayLike]) -> Part:
-    """A source with those of the episodes that exist now for which `function` gives True.
+    """Chooses among the episodes that a source has now.
 
-    It gets the columns of `tt.episode_table`, and returns a bool for each line. Nothing is copied,
-    and a buffer's ids and priorities stay its own.
-
-    An episode of several agents is kept for all or for none, so the table has one line for each:
+    An episode of several agents is kept for all or for none, so the table has one line for it:
     `total_reward` is the sum over the agents, and `length` the longest. `table[agent]` has one
     agent's own columns for the same lines.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        function: Gets the columns of `tt.episode_table`, and returns True for each line to keep.
+
+    Returns:
+        A source with the chosen episodes. Nothing is copied, and a buffer's ids and priorities stay
+        its own.
+
+    Raises:
+        ValueError: No episode is chosen.
+
+    Example:
+        >>> buffer = tt.from_arrays(np.zeros(10), np.zeros(10), episode_ends=[2, 10])
+        >>> long = datasets.select(buffer, lambda table: table["length"] > 5)
+        >>> tt.episode_table(long)["length"].tolist()
+        [8]
     """
     if not callable(function):
         raise TypeError(

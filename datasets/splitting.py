@@ -9,11 +9,21 @@ from trajectory_tools.store.filters import Side
 
 
 def split(source: Source, validation: float = 0.1, seed: int = 0) -> tuple[Part, Part]:
-    """Two sources, for training and for validation, with no episode in common.
+    """Divides a source's episodes between training and validation.
 
     An episode's side depends on its id and the seed alone. It is the same for every agent, and
-    stays the same as a buffer turns or a run is appended to. If the source has episodes, both
-    sides must get some.
+    stays the same as a buffer gets more rows or a run is appended to.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        validation: The chance that an episode is for validation, between 0 and 1.
+        seed: Decides the sides. Splits with different seeds are independent.
+
+    Returns:
+        `(training, validation)`, two sources with no episode in common.
+
+    Raises:
+        ValueError: The source has episodes, and one side would get none.
     """
     if not 0 < validation < 1:
         raise ValueError(f"validation must be a fraction between 0 and 1, found {validation}")

@@ -22,7 +22,12 @@ _FORMAT, _VERSION = "trajectory_tools.statistics", 1
 def save_statistics(
     statistics: Statistics | Mapping[Any, Statistics], path: paths.PathLike
 ) -> None:
-    """Writes one agent's statistics, or a dict of them, to a JSON file. The path may be a URL."""
+    """Writes statistics to a JSON file, to keep beside a model.
+
+    Args:
+        statistics: From `datasets.statistics`: one agent's, or a dict of them.
+        path: A file name or a URL. A file that is there is replaced.
+    """
     by_agent = statistics if isinstance(statistics, Mapping) else {None: statistics}
     if not all(isinstance(one, Statistics) for one in by_agent.values()):
         raise TypeError(
@@ -35,7 +40,17 @@ def save_statistics(
 
 
 def load_statistics(path: paths.PathLike) -> Statistics | dict[Hashable, Statistics]:
-    """What `save_statistics` was given, with any agents in their order."""
+    """Reads statistics from a JSON file.
+
+    Args:
+        path: A file that `datasets.save_statistics` wrote.
+
+    Returns:
+        Exactly what was saved, with any agents in their order.
+
+    Raises:
+        ValueError: The file holds something else.
+    """
     path = paths.resolve(path)
     text = filesystem.read(path)
     try:

@@ -18,10 +18,19 @@ def dummy_trajectory(
     policy_info: bool = False,
     seed: int = 0,
 ) -> Trajectory:
-    """A NumPy `Trajectory [batch_size, length]`, each line one episode that terminates.
+    """Makes valid random experience, for testing a learner.
 
-    Actions are `action_size` floats in [-1, 1], or integers below `num_actions` if that is given.
-    `policy_info` adds what PPO stores: distribution parameters and value predictions.
+    Args:
+        batch_size: The number of episodes. Each of them terminates.
+        length: The number of rows in each, its boundary row included.
+        observation_size: The number of floats in an observation.
+        action_size: The number of floats in an action, each from -1 to 1.
+        num_actions: Makes each action one integer below this number instead.
+        policy_info: Adds what PPO stores: distribution parameters and value predictions.
+        seed: Decides the values.
+
+    Returns:
+        A NumPy `Trajectory [batch_size, length]`.
     """
     batch_size, length = whole_number("batch_size", batch_size), whole_number("length", length)
     observation_size = whole_number("observation_size", observation_size)

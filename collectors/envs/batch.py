@@ -18,10 +18,10 @@ DISCOUNT = Spec((), np.dtype(np.float32), np.float32(0), np.float32(1))
 
 
 class Environment:
-    """Copies of an environment, with TF-Agents' specs for each agent.
+    """Copies of an environment, with TF-Agents' specs for each agent. `make_env` makes one.
 
-    Masks and some spaces show only after a reset, so asking for agents or specs before a driver
-    has started resets the copies once.
+    A driver steps it. Masks and some spaces show only after a reset, so asking for agents or specs
+    before a driver has started resets the copies once. It is a context manager.
     """
 
     def __init__(self, make_copies: Callable[..., Copies]) -> None:
@@ -31,11 +31,12 @@ class Environment:
 
     @property
     def num_envs(self) -> int:
+        """The number of copies."""
         return self.copies.size
 
     @property
     def agents(self) -> list[Hashable]:
-        """Those known so far. A lone agent is named "agent"."""
+        """The names of the agents that are known so far. A lone agent is named "agent"."""
         return [agent for agent in self._specs() if agent is not JOINT]
 
     def spec(self, agent: Hashable = None) -> AgentSpec:
@@ -51,12 +52,27 @@ class Environment:
         return self.copies.specs
 
     def observation_spec(self, agent: Hashable = None) -> SpecNest:
+        """Returns the tensor specs of one observation, after any wrappers.
+
+        Args:
+            agent: The agent's name. It may be left out if there is only one.
+        """
         return _tensor_specs(self.spec(agent).observation.spec)
 
     def action_spec(self, agent: Hashable = None) -> SpecNest:
+        """Returns the tensor specs of one action, after any wrappers.
+
+        Args:
+            agent: The agent's name. It may be left out if there is only one.
+        """
         return _tensor_specs(self.spec(agent).action.spec)
 
     def time_step_spec(self, agent: Hashable = None) -> "TimeStep":
+        """Returns the `TimeStep` of tensor specs that a TF-Agents agent is built with.
+
+        Args:
+            agent: The agent's name. It may be left out if there is only one.
+        """
         from trajectory_tools.schema.trajectories import TimeStep  # Loads TensorFlow.
 
         specs = STEP_TYPE, REWARD, DISCOUNT, self.spec(agent).observation.spec
@@ -97,6 +113,7 @@ class Environment:
         return self._claimant is claimant
 
     def close(self) -> None:
+        """Closes every copy, and ends any worker processes."""
         self.request_reset()
         self.copies.close()
 

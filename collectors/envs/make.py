@@ -54,18 +54,29 @@ def make_env(
         source: A Gymnasium or PettingZoo id, a PettingZoo module or its name, "module:factory", a
             function that makes an environment, or one environment.
         num_envs: How many to make. A vector or batched environment brings all its own copies.
-        workers: Steps the copies in this many subprocesses.
-        env_kwargs: Arguments for the factory.
-        wrappers: From `collectors.wrappers`, applied in order.
-        labels: Ground truth to store with each observation.
-        info: The values of the environment's `info` to store with each observation: their names,
-            or a dict of examples that give their shapes and dtypes. "a/b" names a nested one.
-        fields: Keeps only these parts of a dict observation, and its action mask.
+        workers: Steps the copies in this many subprocesses, at most `num_envs`. With 0 they are
+            stepped in this process.
+        env_kwargs: Keyword arguments with which each environment is made.
+        wrappers: Wrappers from `collectors.wrappers`, applied in order.
+        labels: `Labels`, for ground truth to store with each observation.
+        info: The values of the environment's `info` to store with each observation: their names, or
+            a dict of examples that give their shapes and dtypes. "a/b" names a nested one.
+        fields: The parts of a dict observation to keep. Its action mask is always kept.
         state: Whether to record PettingZoo's global `state()` for joint samples. By default it is
             recorded if it is small and not an image, and its failures do not stop a run.
         agents: For a Gymnasium environment with Tuple spaces: a name for each part. For a TF-Agents
             environment with dicts by agent: their order in its reward vector, by default that of
             its observation spec. `()` says that the tuples or dicts are one agent's.
+
+    Raises:
+        TypeError: The source is not an environment of those kinds.
+        ValueError: `num_envs`, `workers` or `env_kwargs` is given with an environment that is
+            already made.
+
+    Example:
+        >>> env = collectors.make_env("mpe2.simple_spread_v4", num_envs=4, env_kwargs={"N": 2})
+        >>> env.agents
+        ['agent_0', 'agent_1']
     """
     num_envs = whole_number("num_envs", num_envs)
     workers = whole_number("workers", workers, least=0, most=num_envs)

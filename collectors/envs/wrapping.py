@@ -12,6 +12,8 @@ from trajectory_tools.schema.specs import Array
 
 
 class Wrapper(abc.ABC):
+    """The base class of the wrappers that `make_env` takes."""
+
     @abc.abstractmethod
     def around(self, copies: Copies) -> Copies: ...
 

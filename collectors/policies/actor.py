@@ -25,13 +25,34 @@ _MEANINGS = ("actions", "logits", "probabilities", *outputs.GAUSSIAN, *outputs.A
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Actor(ModelPolicy):
-    """Acts on what a model returns: actions, or a distribution to draw them from.
+    """A policy whose model returns actions, or a distribution to draw them from.
 
-    `outputs` gives the meaning of each output: "actions", "logits", "probabilities", "mean", "std",
-    "log_std", "value", "log_prob" or "state". It is needed only where the model's last operation
-    and its outputs' names leave doubt. A TensorFlow Probability distribution counts as "actions".
+    Discrete actions obey the environment's action mask, and continuous ones are clipped to their
+    bounds.
 
-    Without `sample`, the actor takes its most likely action. Continuous actions are clipped.
+    Args:
+        model: A Keras model, a TF-Agents network or a function. It gets a batch of observations,
+            exactly as they are stored.
+        outputs: The meaning of each output, in order or by key: "actions", "logits",
+            "probabilities", "mean", "std", "log_std", "value", "log_prob" or "state", or None to
+            ignore it. It is needed only where the model's last operation and its outputs' names
+            leave doubt. A TensorFlow Probability distribution counts as "actions".
+        initial_state: One agent's recurrent state at the start of an episode, with no batch axis.
+            The model then takes the observation and the state, and returns the next state too.
+        record: Stores what applies of `log_prob`, `value`, `state` (before the action) and
+            `raw_action` (before clipping) in `policy_info`.
+        history: Gives the model the last frames, `[B, history, ...]`, as `Windows` gives a learner.
+        pad, join_channels: How those frames are padded and stacked, as for `Transitions`.
+        compile: Whether `model` takes tensors, and joins the driver's compiled call. By default a
+            model or a `tf.function` does, and any other function gets NumPy arrays.
+        sample: Whether to draw from the distribution. If false, the most likely action is taken.
+
+    Example:
+        >>> import keras
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, "softmax")])
+        >>> driver = collectors.MultiAgentDriver("CartPole-v1", collectors.Actor(model))
+        >>> driver.run(episodes=2).episodes
+        2
     """
 
     sample: bool = dataclasses.field(default=True, kw_only=True)

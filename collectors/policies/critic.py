@@ -23,12 +23,21 @@ _MEANINGS = ("q_values", "logits", "probabilities")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Critic(ModelPolicy):
-    """Takes the legal action of the highest value, which is the `value` that it records.
+    """A policy that takes the legal action to which its model gives the highest value.
 
-    The model returns Q-values `[B, actions]`; with `value_range=(low, high)`, logits or
-    probabilities `[B, actions, atoms]` over that range; or with `quantiles`, those
-    `[B, actions, quantiles]`. Of several equal heads, as a list or on axis 1, it acts on the last.
-    The meanings for `outputs` are "q_values", "logits", "probabilities" and "state".
+    It needs one discrete action. To explore, put it in `EpsilonGreedy` or `Boltzmann`.
+
+    Args:
+        model: A Keras model, a TF-Agents network or a function, from a batch of observations to
+            Q-values `[B, actions]`. Of several equal heads, as a list or on axis 1, the last is
+            used.
+        outputs: The meaning of each output, where there is doubt: "q_values", "logits",
+            "probabilities" or "state", or None to ignore it.
+        record: Stores the highest legal value as `policy_info["value"]`, and any recurrent `state`.
+        initial_state, history, pad, join_channels, compile: As for `Actor`.
+        value_range: `(low, high)`, for a C51 model that returns logits or probabilities
+            `[B, actions, atoms]` over that range.
+        quantiles: True for a model that returns quantiles, `[B, actions, quantiles]`.
     """
 
     value_range: tuple[float, float] | None = dataclasses.field(default=None, kw_only=True)

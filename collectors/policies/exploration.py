@@ -22,13 +22,24 @@ Strength = SupportsFloat | Callable[[int], SupportsFloat]
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """A schedule from `start` to `end` over `steps`, constant after that."""
+    """A schedule for exploration that changes at a steady rate, and then stays constant.
+
+    Args:
+        start: The value at step 0.
+        end: The value from `steps` on.
+        steps: The environment steps that the change takes, summed over the copies.
+    """
 
     start: float
     end: float
     steps: int
 
     def __call__(self, step: int) -> float:
+        """Returns the value at a step.
+
+        Args:
+            step: The steps that the driver has taken.
+        """
         return self.start + (self.end - self.start) * min(step / max(self.steps, 1), 1)
 
 
@@ -106,7 +117,13 @@ class _BoundExploration(BoundPolicy):
 
 @dataclasses.dataclass(eq=False)
 class EpsilonGreedy(_Exploration):
-    """Takes a random legal action with probability `epsilon`."""
+    """Sometimes takes a random legal action in place of a policy's own.
+
+    Args:
+        policy: Any policy that a driver takes, other than a `Pool`.
+        epsilon: The chance of a random action: a number, a `tf.Variable`, or a function of the
+            driver's steps, such as `Linear`.
+    """
 
     epsilon: Strength = 0.1
 
@@ -138,7 +155,12 @@ class EpsilonGreedy(_Exploration):
 
 @dataclasses.dataclass(eq=False)
 class Boltzmann(_Exploration):
-    """Draws a legal action in proportion to `exp(value / temperature)`."""
+    """Draws a legal action in proportion to `exp(value / temperature)`.
+
+    Args:
+        policy: A `Critic`, or an `Actor` of discrete actions, whose logits are then the values.
+        temperature: A number, a `tf.Variable`, or a function of the driver's steps.
+    """
 
     temperature: Strength = 1.0
 
@@ -157,7 +179,13 @@ class Boltzmann(_Exploration):
 
 @dataclasses.dataclass(eq=False)
 class GaussianNoise(_Exploration):
-    """Adds normal noise of deviation `scale` to continuous actions, then clips them."""
+    """Adds normal noise to a policy's continuous actions, and then clips them to their bounds.
+
+    Args:
+        policy: A policy of continuous actions. It must not record a `log_prob`.
+        scale: The noise's standard deviation, in the action's units: a number, a `tf.Variable`, or
+            a function of the driver's steps.
+    """
 
     scale: Strength = 0.1
 
@@ -196,7 +224,14 @@ class GaussianNoise(_Exploration):
 
 @dataclasses.dataclass(eq=False)
 class OrnsteinUhlenbeck(GaussianNoise):
-    """Adds the noise `x = (1 - damping) * x + scale * normal`, from 0 in each agent's episode."""
+    """Adds the correlated noise `x = (1 - damping) * x + scale * normal` to continuous actions.
+
+    Each agent in each copy has its own `x`, which starts from 0 in each episode.
+
+    Args:
+        policy, scale: As for `GaussianNoise`.
+        damping: The share of the noise that fades at each step.
+    """
 
     scale: Strength = 0.2
     damping: float = 0.15

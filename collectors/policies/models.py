@@ -34,19 +34,7 @@ _NUMBER = Spec((), np.dtype(np.float32))
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelPolicy(Policy):
-    """Calls `model` with a batch of observations, exactly as they are stored.
-
-    Attributes:
-        outputs: What the model returns, where that is not plain from the model.
-        initial_state: One agent's state at the start of an episode, with no batch axis. The model
-            then takes the observation and the state, and returns the next state too.
-        record: Stores what applies of `log_prob`, `value`, `state` (before the action) and
-            `raw_action` (before clipping) in `policy_info`.
-        history: Gives it the last frames instead, `[B, history, ...]`, as `Windows` would.
-        pad, join_channels: As for `Transitions`.
-        compile: Whether `model` takes tensors and joins the tick's compiled call. By default
-            models and `tf.function`s do, and other functions get NumPy arrays.
-    """
+    """Calls `model` with a batch of observations, as they are stored. `Actor` has the arguments."""
 
     model: Model
     _: dataclasses.KW_ONLY

@@ -27,8 +27,15 @@ class ParameterNoise(Policy):
     """Acts with noisy weights, drawn anew for each episode of each agent and copy.
 
     The noise is added as the weights are read, so they are never written, and training shows at
-    once. When episodes start, its deviation `scale` is multiplied or divided by `adaptation`, to
-    bring the root-mean-square change of the outputs on the latest states towards `distance`.
+    once.
+
+    Args:
+        policy: A TensorFlow model, or an `Actor` or a `Critic` of one.
+        distance: The root-mean-square change of the model's outputs to aim for, on the latest
+            states: a number, a `tf.Variable`, or a function of the driver's steps.
+        scale: The noise's standard deviation at first. The attribute holds its current value.
+        adaptation: When episodes start, `scale` is multiplied or divided by this factor, to bring
+            the change towards `distance`.
     """
 
     policy: Actor | Critic | Model

@@ -16,10 +16,15 @@ _NO_EPISODE = -1
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pool(Policy):
-    """Draws one of its policies for each episode, evenly or in proportion to `weights`.
+    """A policy that draws one of several for each episode, as self-play needs.
 
-    The index is stored as `policy_info["pool_index"]`. Agents that share a pool share its draw.
-    To change it, give `driver.set_policy` a new one.
+    The index is stored as `policy_info["pool_index"]`. Agents that share a pool share its draw. To
+    change a pool, give `MultiAgentDriver.set_policy` a new one.
+
+    Args:
+        policies: The policies to draw from. Put any exploration around each, and not around the
+            pool.
+        weights: A number from 0 up for each policy. By default all are equally likely.
     """
 
     policies: Sequence[PolicyLike]

@@ -33,24 +33,25 @@ from trajectory_tools.schema.arguments import whole_number
 
 
 class RayDriver(Driver):
-    """Collects in Ray actors, each with its own copies of `env`. Arguments as for
-    `MultiAgentDriver`, and:
+    """Collects in Ray actors, each with its own copies of `env`. It needs the `ray` extra.
 
     Args:
+        env, policies, buffers, observers, seed, record: As for `MultiAgentDriver`.
         variables: The models, variables and arrays that the policies' functions use.
-        actors: How many.
+        actors: The number of actors.
         address: A cluster to join. By default the one that Ray is connected to, or else a new one
             on this machine that listens on loopback only.
         policy_factory: Makes an actor's policies from its environment, where `policies` cannot be
             pickled. Their weights are replaced by those of `policies`, by default its result here.
         directory: Each actor writes its own shards into this folder, which all must see.
-        writer_options: Further arguments for their `TFRecordWriter`s.
+        writer_options: Further arguments for each actor's `TFRecordWriter`.
         samples_per_insert: Items that the learner may sample for each step; see `wait_to_sample`.
         warmup_steps: Steps that come before any sample, and that earn none.
         slack_steps: How far the actors may run ahead of the learner under that limit.
         max_restarts: Replacements in a row of one actor, with no episode finished in between.
         start_timeout: Seconds for an actor to find a place and start.
         actor_options: Ray's options for each actor, such as `num_cpus`.
+        deterministic, jit_compile: As for `MultiAgentDriver`.
     """
 
     def __init__(
@@ -125,7 +126,7 @@ class RayDriver(Driver):
 
     @property
     def steps(self) -> int:
-        """Of all actors. Schedules follow it. To resume without a checkpoint, set it first."""
+        """All actors' steps, which schedules follow. To resume without a checkpoint, set it."""
         return self._steps
 
     @steps.setter
@@ -136,7 +137,7 @@ class RayDriver(Driver):
 
     @property
     def policies(self) -> Policies:
-        """As they were given, or as `policy_factory` made them here."""
+        """The policies as they were given, or as `policy_factory` made them here."""
         return self._policies
 
     @policies.setter
@@ -158,7 +159,7 @@ class RayDriver(Driver):
 
     @property
     def actors(self) -> tuple[ActorStatus, ...]:
-        """Each actor's `pid`, `node`, `steps`, `restarts` and `staleness`."""
+        """An `ActorStatus` for each actor."""
         return self._pool.status()
 
     def run(
@@ -170,7 +171,12 @@ class RayDriver(Driver):
         deterministic: bool | None = None,
         progress: bool | None = None,
     ) -> Result:
-        """As `MultiAgentDriver.run`, with the weights as they are now. Limits are totals."""
+        """Publishes the current weights, collects up to a limit, and returns the `Result`.
+
+        Args:
+            steps, episodes: As for `MultiAgentDriver.run`, in total over the actors.
+            stop, deterministic, progress: As for `MultiAgentDriver.run`.
+        """
         steps, episodes = checked_limits(steps, episodes, stop)
         run, bar = self._begin(steps, episodes, deterministic), Progress(steps, episodes, progress)
         with deferred_interrupt() as interrupted, contextlib.closing(bar):
@@ -188,29 +194,38 @@ class RayDriver(Driver):
         *,
         deterministic: bool | None = None,
     ) -> None:
-        """Collects in the background until a limit is reached, or until `stop`."""
+        """Publishes the current weights, and collects in the background while you train.
+
+        Args:
+            steps, episodes, deterministic: As for `run`. With no limit, it goes on until `stop`.
+        """
         steps, episodes = checked_limit("steps", steps), checked_limit("episodes", episodes)
         run = self._begin(steps, episodes, deterministic)
         self._background = Background(run, self._collect, self._limiter)
         self._background.start()
 
     def wait_to_sample(self, items: int, timeout: float | None = None) -> bool:
-        """Call it before each batch. Waits until `samples_per_insert` allows that many items.
+        """Waits until `samples_per_insert` allows another batch. Call it before each one.
 
-        Returns False once collection has ended and allows no more. Raises its error if it failed.
+        Args:
+            items: The number of items in the batch.
+            timeout: Seconds after which to raise `TimeoutError`. By default there is no limit.
+
+        Returns:
+            False once collection has ended and allows no more. If it failed, its error is raised.
         """
         granted = self._limiter.take(whole_number("items", items), timeout)
         self._raise_failure()
         return granted
 
     def publish(self) -> int:
-        """Gives the actors the current weights for their next blocks. Returns their version."""
+        """Sends the current weights to the actors, and returns their version number."""
         self._check_open()
         self._raise_failure()
         return self._pool.publish(self._published.read())
 
     def stop(self) -> Result:
-        """Takes in the blocks under way, and returns all that was collected since `start`."""
+        """Ends background collection, and returns the `Result` of all of it since `start`."""
         if self._background is None:
             return Result(0, ())
         self._background.stop()
@@ -219,7 +234,7 @@ class RayDriver(Driver):
         return finished.run.result()
 
     def close(self) -> None:
-        """Ends the actors, and Ray if it was started for them. Blocks under way are dropped."""
+        """Ends the actors, and Ray if it was started for them. Rows under way are dropped."""
         self._closed = True
         atexit.unregister(self.close)
         with self._resources:

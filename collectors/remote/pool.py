@@ -23,11 +23,21 @@ _DEATHS = (
 
 
 class ActorStatus(NamedTuple):
+    """The state of one actor of a `RayDriver`.
+
+    Attributes:
+        pid: Its process id.
+        node: Ray's id of the node that it runs on.
+        steps: The environment steps that it has reported.
+        restarts: How often it has been replaced.
+        staleness: How often weights have been published since those behind its latest rows.
+    """
+
     pid: int
-    node: str  # Ray's id.
+    node: str
     steps: int
     restarts: int
-    staleness: int  # Publications since the weights behind its latest block.
+    staleness: int
 
 
 class _Weights(NamedTuple):

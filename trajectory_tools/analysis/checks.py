@@ -17,7 +17,15 @@ def check(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> list[Problem]:
-    """The problems of a source; none if the data is sound. Keywords are of `Files`."""
+    """Reads a source once, and looks for faults that silently ruin training.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        A `Problem` for each kind of fault that each agent has. Sound data gives an empty list.
+    """
     found = Part.of(
         source, ReadOptions(salvage, last_rows, split, fields, image_size)
     ).agents_series()

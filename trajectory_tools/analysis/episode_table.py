@@ -43,13 +43,19 @@ def episode_table(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> Columns | dict[Hashable, Columns]:
-    """A dict of columns with one line an episode. For several agents, one such dict for each.
+    """Lists a source's episodes, in the order in which `single_pass` gives `Episodes()`.
 
-    Lines are in stream order, as `single_pass` gives `Episodes()`.
     The columns are `id`, `length` in real actions, `total_reward`, `ending`, and `metadata/<name>`
     for each value that some episode has. `ending` is "terminated" or "truncated" for a whole
-    episode, "open" for the newest of a stream while it is unfinished, and otherwise "cut". The
-    keywords are those of `Files`.
+    episode, "open" for the newest of a stream while it is unfinished, and otherwise "cut".
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        A dict of NumPy columns, with a line for each episode. For several agents, a dict of such
+        dicts by agent.
     """
     found = Part.of(
         source, ReadOptions(salvage, last_rows, split, fields, image_size)

@@ -21,7 +21,10 @@ MOST_NAMES = 30
 
 
 class Figure(matplotlib.figure.Figure):
-    """A Matplotlib figure that a notebook can show even if pyplot was never imported."""
+    """A Matplotlib figure that a notebook can show even if pyplot was never imported.
+
+    It has all of Matplotlib's methods, such as `savefig`.
+    """
 
     def _repr_png_(self) -> bytes:
         self.savefig(file := io.BytesIO(), format="png")
@@ -30,9 +33,20 @@ class Figure(matplotlib.figure.Figure):
 
 @dataclasses.dataclass(frozen=True)
 class Gif:
+    """An animation, which a notebook shows as a cell's last value.
+
+    Attributes:
+        data: The bytes of the GIF file.
+    """
+
     data: bytes = dataclasses.field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the GIF file.
+
+        Args:
+            path: A file name or a URL. A file that is there is replaced.
+        """
         with commit.lone_file(paths.resolve(path)) as file:
             file.write(self.data)
 

@@ -41,7 +41,15 @@ class _Curve(NamedTuple):
 
 
 def returns(source: Source | RunResult) -> Figure:
-    """The return and length of each whole episode, by agent, from a source or a run's `Result`."""
+    """Plots the return and the length of each whole episode, by agent.
+
+    Args:
+        source: Buffers, files, a `Part` of them, or a run's `Result`. A result's lengths are in
+            environment steps, and the others' in the agent's own actions.
+
+    Raises:
+        ValueError: There is no whole episode.
+    """
     if isinstance(source, RunResult):
         unit, curves = "environment steps", _curves_of_result(source)
     else:
@@ -110,7 +118,12 @@ def _draw_curve(axes: Axes, x: Array, y: Array, place: int, count: int) -> None:
 
 
 def timeline(source: Source, episode: int = 0) -> Figure:
-    """Which agent was alive when, and how its part ended. In a turn-based game, also its turns."""
+    """Plots when each agent of an episode was alive, how its part ended, and any turns it took.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        episode: The episode's number, from 0 for the oldest. -1 is the last.
+    """
     found = NumberedEpisodes(source)
     number = found.number(episode)
     parts = {agent: lines[found.numbers[agent] == number] for agent, lines in found.lines.items()}

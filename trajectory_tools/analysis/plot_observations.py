@@ -27,9 +27,17 @@ def window(
     step: int | None = None,
     field: str | None = None,
 ) -> Figure:
-    """The `length` rows up to an episode's action number `step`, before and after filtering.
+    """Plots the rows up to an action, before and after `datasets.filter_episodes`.
 
-    By default the window is one that reaches back into an earlier episode.
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        length: The number of rows, at most 64.
+        agent: Whose rows to show. By default, the first agent in the episode.
+        episode: The episode's number, from 0 for the oldest. By default, one that follows another.
+        step: The number of the action within the episode. By default, an early one, so that the
+            window reaches back into the episode before.
+        field: A part of a dict observation, such as "camera/left". By default the largest image, or
+            else the largest part.
     """
     length = whole_number("length", length, most=64)
     chosen = _choose(source, agent, episode)
@@ -85,7 +93,18 @@ def filmstrip(
     frames: int = 8,
     field: str | None = None,
 ) -> Figure:
-    """Evenly spaced image observations of an episode, from its first to its last."""
+    """Plots evenly spaced image observations of an episode, from its first to its last.
+
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        episode: The episode's number, from 0 for the oldest. -1 is the last.
+        agent: Whose observations to show. By default, the first agent in the episode.
+        frames: The most images to show.
+        field: A part of a dict observation, such as "camera/left". By default, the largest image.
+
+    Raises:
+        ValueError: The field is not an image.
+    """
     title, steps, images = _film(source, agent, episode, frames, field)
     columns = min(len(steps), 8)
     lines, height = -(-len(steps) // columns), 1.5 * min(images.shape[1] / images.shape[2], 2)
@@ -107,7 +126,13 @@ def gif(
     field: str | None = None,
     fps: float = 15,
 ) -> Gif:
-    """An episode's image observations as an animation, thinned evenly to at most `frames`."""
+    """Makes an animation of an episode's image observations.
+
+    Args:
+        source, episode, agent, field: As for `plots.filmstrip`.
+        frames: The most images to show. A longer episode is thinned evenly.
+        fps: Images a second, at most 50.
+    """
     if not 0 < fps <= 50:
         raise ValueError(f"fps must be above 0 and at most 50, found {fps}")
     images = _film(source, agent, episode, frames, field)[2]

@@ -39,7 +39,16 @@ _STEP = np.dtype(
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """One kind of fault, where it first occurs. Rows count from 0, in stream order."""
+    """One kind of fault that `tt.check` found. Printed, it says where and why.
+
+    Attributes:
+        agent: The agent whose rows have it.
+        row: The first row that has it, counted from 0 in stream order.
+        kind: "step types", "interleaved", "late rewards", "final observation", "not finite" or "out
+            of bounds".
+        found: What is wrong in that row, in words.
+        count: How often it occurs.
+    """
 
     agent: Hashable
     row: int
@@ -49,6 +58,7 @@ class Problem:
 
     @property
     def cause(self) -> str:
+        """The likely cause of this kind of fault, in words."""
         return _CAUSES[self.kind]
 
     def __str__(self) -> str:

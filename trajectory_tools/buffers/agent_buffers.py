@@ -23,10 +23,24 @@ from trajectory_tools.views.view import AnyView, Items, View
 
 
 class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
-    """A mapping from agent to `ReplayBuffer`, each made with these arguments.
+    """A read-only mapping from each agent to its `ReplayBuffer`, which can sample them jointly.
 
-    A driver, `load` or `restore` declares the agents. Until then any name gives a buffer to fill
-    by hand, which is listed from its first row.
+    A driver, `tt.load` or `restore` declares the agents. Until then any name gives a buffer to fill
+    by hand, which is listed once it has a row. The mapping goes in a `tf.train.Checkpoint`.
+
+    Args:
+        capacity: The most rows to hold for each agent, boundary rows included.
+        seed: Decides every agent's samples. Without it, each run draws differently.
+        priorities, directory, compress: As for `ReplayBuffer`, for each agent.
+
+    Example:
+        >>> buffers = tt.AgentBuffers(capacity=10_000)
+        >>> result = collectors.MultiAgentDriver("mpe2.simple_spread_v4", None, buffers).run(50)
+        >>> list(buffers)
+        ['agent_0', 'agent_1', 'agent_2']
+        >>> items, info = buffers.sample(tt.Transitions(), 32, aligned=True, stack=True)
+        >>> items.time_step.observation.shape
+        (32, 3, 18)
     """
 
     def __init__(
@@ -77,6 +91,12 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
     def get(  # type: ignore[override]
         self, agent: Hashable, default: ReplayBuffer | None = None
     ) -> ReplayBuffer | None:
+        """Returns an agent's buffer, and never makes one.
+
+        Args:
+            agent: The agent's name.
+            default: What to return if there is no such agent.
+        """
         return self._buffers[agent] if agent in self else default
 
     def __iter__(self) -> Iterator[Hashable]:
@@ -141,9 +161,22 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
     ) -> tuple[
         Items | dict[Hashable, Items], JointInfo | dict[Hashable, Info] | dict[Hashable, JointInfo]
     ]:
-        """Draws `(items, info)`, both dicts by agent; if `aligned`, from the same steps for all.
+        """Draws one random batch for each agent. For tf.data, see `datasets.sample`.
 
-        `stack` then puts the agents on one axis in place of the dicts, in the order of `agents`.
+        Args:
+            view: What an item is, such as `tt.Transitions()`.
+            batch_size: The number of items for each agent.
+            agents: The agents to draw for. By default, all.
+            aligned: Draws the same environment steps for all agents, as centralised critics need.
+            stack: With `aligned`, puts agents of equal specs on one axis, in the order of `agents`:
+                `[B, agents, ...]` or `[B, T, agents, ...]`.
+
+        Returns:
+            `(items, info)` as NumPy arrays. Both are dicts by agent, unless `stack`. With
+            `aligned`, an info is a `JointInfo`.
+
+        Raises:
+            ValueError: An agent has no complete item of this view yet.
         """
         check_stacking(aligned, stack)
         known = list(self)
@@ -165,10 +198,16 @@ class AgentBuffers(Saveable, Mapping[Hashable, ReplayBuffer]):
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, view: AnyView | None = None
     ) -> None:
-        """Sets the priorities of joint items. Each agent's own are set on its buffer."""
+        """Sets the priorities of `aligned` items. Each agent's own are set on its buffer.
+
+        Args:
+            ids: The `ids` of a `JointInfo`. Every agent's are the same.
+            priorities, view: As for `ReplayBuffer.update_priorities`.
+        """
         in_graph.update_priorities(self._joint.store, ids, priorities, view)
 
     def clear(self) -> None:
+        """Forgets every row of every agent. Open datasets carry on with the rows that come next."""
         for store in self.stores().values():
             store.clear()
 

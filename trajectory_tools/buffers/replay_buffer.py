@@ -23,15 +23,31 @@ from trajectory_tools.views.view import AnyView, Items, View
 class ReplayBuffer(StockInterface):
     """Holds the newest `capacity` rows of one agent, over all its environments.
 
+    It also has the methods of TF-Agents' `TFUniformReplayBuffer`, and goes in a
+    `tf.train.Checkpoint`. `len(buffer)` is its number of rows. One thread may add rows while others
+    sample.
+
     Args:
-        data_spec: The spec of one row. Without it, the first rows set it.
-        capacity: Rows, boundary rows included. Memory is committed as they come.
-        seed: For `sample`, and for datasets that have no seed of their own. Without it, the
-            buffer takes fresh entropy.
-        priorities: A `Prioritized`, for proportional prioritised replay.
-        directory: Keeps the rows in a memory-mapped scratch file there, not in RAM.
-        compress: Keeps fields of 1 KiB or more, such as frames, losslessly compressed.
+        data_spec: The spec of one row, such as `agent.collect_data_spec`. Without it, the first
+            rows set it.
+        capacity: The most rows to hold, boundary rows included. Memory is committed as they come.
+        seed: For `sample`, and for datasets that have no seed of their own. Without it, each buffer
+            draws differently.
+        priorities: A `Prioritized`, for prioritised replay.
+        directory: Keeps the rows in a memory-mapped scratch file in this folder, and not in RAM.
+        compress: Keeps fields of 1 KiB a row or more, such as frames, losslessly compressed.
         agent: A name for error messages and exports.
+
+    Attributes:
+        device, scope, stateful_dataset: Constants, for programs that read them from TF-Agents'
+            buffers.
+
+    Example:
+        >>> buffer = tt.ReplayBuffer(capacity=10_000)
+        >>> result = collectors.MultiAgentDriver("CartPole-v1", None, {"agent": buffer}).run(100)
+        >>> items, info = buffer.sample(tt.Transitions(), batch_size=32)
+        >>> items.time_step.observation.shape
+        (32, 4)
     """
 
     def __init__(
@@ -59,11 +75,12 @@ class ReplayBuffer(StockInterface):
 
     @property
     def capacity(self) -> int:
+        """The most rows that the buffer holds."""
         return self.store.capacity
 
     @property
     def priorities(self) -> Prioritized | None:
-        """The settings, whose `beta` may be assigned to."""
+        """The `Prioritized` settings, whose `beta` may be assigned to, or None."""
         return self.store.settings
 
     def __len__(self) -> int:
@@ -75,9 +92,18 @@ class ReplayBuffer(StockInterface):
     def add_batch(
         self, items: Trajectory | Nest | None = None, *, rows: Trajectory | Nest | None = None
     ) -> None:
-        """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`.
+        """Adds the next row of each environment. It works inside `tf.function`.
 
-        `items` is TF-Agents' name for them, and `rows` is ours.
+        Pass this method to a TF-Agents driver as an observer.
+
+        Args:
+            items: A `Trajectory [environments, ...]`, or another nest of such arrays. Each
+                environment keeps its place in the batch from call to call.
+            rows: Another name for `items`. Give one of the two.
+
+        Raises:
+            ValueError: A field does not fit `data_spec`, or a step type is illegal. Nothing is
+                written.
         """
         if (items is None) == (rows is None):
             raise TypeError("add_batch takes one batch of rows, as in add_batch(trajectory)")
@@ -89,15 +115,24 @@ class ReplayBuffer(StockInterface):
             in_graph.write(self.store, self.store.add_batch, rows)
 
     def add_row(self, row: Trajectory | Nest) -> None:
-        """Adds one row with no leading axis, as `PyDriver` gives for an unbatched environment."""
+        """Adds the next row of a single environment, as `PyDriver` gives for an unbatched one.
+
+        Args:
+            row: A `Trajectory`, or another nest of arrays, with no batch axis.
+        """
         self.store.add_batch(map_leaves(lambda leaf: as_array(leaf)[None], row))
 
     def add_episode(
         self, rows: Trajectory | Nest, *, metadata: Mapping[str, Nest] | None = None
     ) -> None:
-        """Adds `[T, ...]`: one whole episode. Works inside `tf.function`.
+        """Adds one whole episode. It works inside `tf.function`.
 
-        `metadata` has numbers, strings and arrays about the episode, for `tt.episode_table`.
+        Args:
+            rows: A `Trajectory [T, ...]`, or another nest of such arrays.
+            metadata: Numbers, strings and arrays about the episode, which `tt.episode_table` shows.
+
+        Raises:
+            ValueError: A field does not fit `data_spec`, or the step types contradict each other.
         """
         store = self.store
         if tf.executing_eagerly():
@@ -113,7 +148,19 @@ class ReplayBuffer(StockInterface):
             tf.numpy_function(self.store.clear, [], [])
 
     def sample(self, view: View[Items], batch_size: int) -> tuple[Items, Info]:
-        """Draws `(items, info)` as NumPy arrays."""
+        """Draws one random batch, with replacement. For tf.data, see `datasets.sample`.
+
+        Args:
+            view: What an item is, such as `tt.Transitions()`.
+            batch_size: The number of items.
+
+        Returns:
+            `(items, info)` as NumPy arrays. `info` is an `Info`, or a `FutureInfo` if the view has
+            `goal=` or `returns=`.
+
+        Raises:
+            ValueError: The buffer holds no complete item of this view yet.
+        """
         readers = self.store.readers
         reader: Reader | None = readers.get((view, batch_size))
         if reader is None:
@@ -126,9 +173,17 @@ class ReplayBuffer(StockInterface):
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, view: AnyView | None = None
     ) -> None:
-        """Sets one priority for each item of `info.ids`. Overwritten items are ignored.
+        """Sets the priorities of items that were drawn. It works inside `tf.function`.
 
-        `view` is the one that drew them. It is needed only if an error asks for it.
+        Args:
+            ids: A batch's `info.ids`, as they came. Those of overwritten rows are ignored.
+            priorities: One number for each item, such as its absolute TD error. An item of priority
+                0 is never drawn.
+            view: The view that drew the items. It is needed only if an error asks for it.
+
+        Raises:
+            ValueError: The buffer was made without `priorities=`, or a priority is negative,
+                infinite or NaN.
         """
         in_graph.update_priorities(self.store, ids, priorities, view)
 

@@ -42,7 +42,12 @@ class Saveable(internals.Checkpointed):
         saving.restore(saved, self.stores(), self.stores_for)
 
     def save(self, path: paths.PathLike) -> None:
-        """Writes rows, priorities and random state to a file, replacing it only once whole."""
+        """Writes the rows, their metadata, the priorities and the random state to a zip file.
+
+        Args:
+            path: A file name or a URL. A file that is there is replaced only once the new one is
+                whole.
+        """
         with commit.lone_file(paths.resolve(path)) as file:
             # Shown no `seek`, zipfile never goes back, which a remote file cannot.
             forward: Any = types.SimpleNamespace(write=_counting(file), flush=lambda: None)
@@ -52,7 +57,15 @@ class Saveable(internals.Checkpointed):
                     archive.writestr(key, chunk)
 
     def restore(self, path: paths.PathLike) -> None:
-        """Replaces the contents with a save's. Episodes that were open in it stay cut."""
+        """Replaces the contents with those of a save. Episodes that were open in it stay cut.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Raises:
+            ValueError: The file is damaged, or has other fields, another capacity or another
+                `alpha`. The contents then stay as they were.
+        """
         path = paths.resolve(path)
         size = filesystem.size(path)
         with filesystem.opened(path, "rb") as file:

@@ -29,7 +29,7 @@ class StockInterface(Saveable):
     stateful_dataset = True
 
     def num_frames(self) -> tf.Tensor:
-        """The number of rows as a tensor; `len(buffer)` gives an int."""
+        """Returns the number of rows as a tensor. `len(buffer)` gives an int."""
         return in_graph.read(lambda: np.int64(len(self.store)), np.int64(0), free_axes=0)
 
     def as_dataset(
@@ -40,12 +40,20 @@ class StockInterface(Saveable):
         sequence_preprocess_fn: Callable[[Trajectory], Trajectory | Nest] | bool | None = None,
         single_deterministic_pass: bool = False,
     ) -> tf.data.Dataset:
-        """TF-Agents' dataset of `(items, info)`, over the `Steps(num_steps)` view.
+        """Makes a dataset over the `Steps` view, with the arguments of TF-Agents' buffers.
 
-        `sequence_preprocess_fn` gets all that is held of an episode, as tensors `[T, ...]`, and
-        returns as many rows. The windows are cut from those. A bool in its place is
-        `single_deterministic_pass`, as in `TFUniformReplayBuffer`. `num_parallel_calls` is accepted
-        for TF-Agents' sake; batches are drawn in order.
+        Args:
+            sample_batch_size: The number of items in a batch. With None there is no batch axis.
+            num_steps: The number of rows in an item. With None there is no time axis.
+            num_parallel_calls: Accepted for TF-Agents' sake, and ignored.
+            sequence_preprocess_fn: Gets all that is held of an episode, as tensors `[T, ...]`, and
+                returns as many rows. The items are cut from those. A bool in its place is
+                `single_deterministic_pass`, as in `TFUniformReplayBuffer`.
+            single_deterministic_pass: Gives each item once, in order, in place of endless random
+                ones.
+
+        Returns:
+            A dataset of `(items, info)`, which also draws from rows that are added later.
         """
         function = sequence_preprocess_fn
         if isinstance(function, bool):
@@ -87,9 +95,15 @@ class StockInterface(Saveable):
         num_steps: int | None = None,
         time_stacked: bool = True,
     ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]:
-        """One batch of `as_dataset`, as tensors.
+        """Draws one random batch of the `Steps` view, as TF-Agents' buffers do.
 
-        Unless `time_stacked`, the items, `info.ids` and `info.mask` are tuples of `num_steps`.
+        Args:
+            sample_batch_size, num_steps: As for `as_dataset`.
+            time_stacked: If false, the items, `info.ids` and `info.mask` are tuples with an entry
+                for each of the `num_steps`, and have no time axis.
+
+        Returns:
+            `(items, info)` as tensors.
         """
         view = Steps(num_steps)
         reader = Reader(self.store, view)
@@ -109,11 +123,12 @@ class StockInterface(Saveable):
         return items, info
 
     def gather_all(self) -> Trajectory:
-        """The rows as tensors `[lines, T, ...]` with no padding, for an on-policy agent's `train`.
+        """Returns the rows as tensors `[lines, T, ...]`, for an on-policy agent's `train`.
 
-        Streams that are equally long and uncut are a line each, oldest row first. Otherwise the
-        episodes are laid end to end, and each unfinished one ends a line. If several such lines
-        cannot be made equally long, they lose boundary rows and then, with a warning, their front.
+        Nothing is padded. Streams that are equally long and uncut are a line each, oldest row
+        first. Otherwise the episodes are laid end to end, and each unfinished one ends a line. If
+        several such lines cannot be made equally long, they lose boundary rows and then, with a
+        warning, their front.
         """
         example, _ = Reader(self.store, Rollouts(1)).fetch(feeds.NO_IDS, 0)
         rows: Trajectory = in_graph.read(

@@ -14,7 +14,13 @@ FIRST, MID, LAST = 0, 1, 2
 
 
 class StepType:
-    """The values of `step_type`, which are TF-Agents' too."""
+    """The values of `step_type`, which are TF-Agents' too.
+
+    Attributes:
+        FIRST: 0, an episode's first observation.
+        MID: 1, any observation between its first and its last.
+        LAST: 2, its final observation, whether it terminated or was truncated.
+    """
 
     FIRST, MID, LAST = FIRST, MID, LAST
 

@@ -29,21 +29,32 @@ def from_arrays(
     next_observations: Nest | None = None,
     seed: int | None = None,
 ) -> ReplayBuffer:
-    """A buffer that just holds N actions, each with the observation that it was taken on.
+    """Makes a buffer from arrays that have an entry for each of N actions, as D4RL's do.
 
-    An episode ends wherever `terminals`, `timeouts` or `episode_ends` says so, and with the arrays.
-    It is truncated unless `terminals` is set there. Lists hold the N values; dicts and tuples are
-    structure.
+    An episode ends wherever `terminals`, `timeouts` or `episode_ends` says so, and at the end of
+    the arrays. It is truncated unless `terminals` is set there. A list holds the N values; dicts
+    and tuples are structure.
 
     Args:
-        rewards: Missing ones are NaN, so that they cannot pass for real ones.
-        terminals: Set where an action terminated its episode, which makes its discount 0.
-        timeouts: Set where an episode was stopped after an action.
+        observations: The observation that each action was taken on.
+        actions: The actions.
+        rewards: The reward that followed each action. Missing rewards are NaN, so that they cannot
+            pass for real ones.
+        terminals: True where an action terminated its episode, which makes its discount 0.
+        timeouts: True where an episode was stopped after an action.
         episode_ends: The indices one past each episode's last entry, ending with N.
-        next_observations: What each action led to. Without them, the last action of an episode
-            that did not terminate starts no transition. Where one is not the observation that
-            follows it, the episode is truncated, with a warning.
-        seed: That of the buffer.
+        next_observations: What each action led to. Without them, the last action of an episode that
+            did not terminate starts no transition. Where one is not the observation that follows
+            it, the episode is truncated, with a warning.
+        seed: Decides the buffer's samples.
+
+    Returns:
+        A `ReplayBuffer` whose capacity is just enough.
+
+    Example:
+        >>> buffer = tt.from_arrays(np.zeros((5, 3)), np.zeros(5), terminals=[0, 1, 0, 0, 0])
+        >>> tt.episode_table(buffer)["ending"].tolist()
+        ['terminated', 'truncated']
     """
     actions = _arrays("actions", actions, count=None)
     count = len(next(nests.walk(actions))[1])

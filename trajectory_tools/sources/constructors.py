@@ -20,11 +20,20 @@ def from_transitions(
     terminated: ArrayLike | None = None,
     truncated: ArrayLike | None = None,
 ) -> Trajectory:
-    """Makes N transitions into a `Trajectory [N, 2]`, each line an episode of one action.
+    """Makes N unrelated transitions into N episodes of one action each.
 
-    The second row is a boundary row that holds the next state. The discount is 0 where the
-    transition `terminated`, and otherwise 1, as for a time limit. Missing rewards are NaN, so that
-    they cannot pass for real ones.
+    Args:
+        states: The observations that the actions were taken on, `[N, ...]` or a nest of such.
+        actions: The actions, `[N, ...]` or a nest of such.
+        next_states: The observations that the actions led to, like `states`.
+        rewards: `[N]`. Missing rewards are NaN, so that they cannot pass for real ones.
+        terminated: `[N]`, true where the action terminated its episode. The discount is 0 there,
+            and otherwise 1.
+        truncated: `[N]`, true where a time limit ended the episode. The discount stays 1.
+
+    Returns:
+        A NumPy `Trajectory [N, 2]`. Each line has the action's row, and a boundary row that holds
+        the next state.
     """
     before, after = (_arrays({"state": one, "action": actions}) for one in (states, next_states))
     layout = Layout.of(before)

@@ -22,11 +22,26 @@ def export(
     shard_bytes: int = SHARD_BYTES,
     compression: str | None = None,
 ) -> None:
-    """Writes a source as TFRecord shards with a folder for each agent, or as "rlds" or "minari".
+    """Writes a source to a folder. The result appears whole or not at all.
 
-    The result appears whole or not at all. A folder that holds a dataset is refused, unless
-    `overwrite`, which removes that dataset's files and no others. The result of `select`,
-    `map_episodes` or `split` never replaces the files that it is read from.
+    Args:
+        source: Buffers, a path, `Files`, or a `Part` of any of them.
+        directory: The folder to write. It is made if need be.
+        format: "tfrecord", "rlds" or "minari". The last two need the extra of that name.
+        overwrite: Replaces a dataset that is in the folder. Only that dataset's files are removed.
+        shard_bytes: For "tfrecord" only: the size at which a stream moves on to its next shard.
+        compression: For "tfrecord" only: None or "gzip".
+
+    Raises:
+        FileExistsError: The folder holds a dataset and `overwrite` is false, or it holds the files
+            that this `Part` is read from.
+        ValueError: The source is empty.
+
+    Example:
+        >>> buffer = tt.from_arrays(observations=[10, 11, 12], actions=[0, 1, 0])
+        >>> tt.export(buffer, "experience")
+        >>> len(tt.load("experience"))
+        3
     """
     if format not in registry.FORMATS:
         raise ValueError(f"format must be one of {list(registry.FORMATS)}, found {format!r}")

@@ -29,16 +29,24 @@ _MOST_SIDE = 1 << 14
 class Files:
     """Experience on disk, as it stands now. Any function that takes a source takes one of these.
 
+    It finds the format by itself: TFRecord, RLDS, Minari, HDF5 or LeRobot. Those functions also
+    take a plain path, so make one to open a dataset once for several calls, or to pass these
+    options where a function lacks them.
+
     Args:
         path: A file, a glob, a folder or a list of them, on any `tf.io.gfile` file system.
         salvage: Reads the good rows of a damaged file, and passes over a missing one.
-        last_rows: Whether other programs' LAST rows are "filler" or hold a "real" action. By
-            default the data decides.
-        split: Of an RLDS dataset, such as "train[:95%]"; by default "train", or its only one. Also
-            one of robomimic's masks, or of LeRobot's splits.
-        fields: Keeps only these parts of a dict observation. The others are never decoded, need no
-            fixed shape, and need no files.
-        image_size: The height and width at which the observation's images are decoded.
+        last_rows: Whether the LAST rows of another program's data are "filler" or hold a "real"
+            action. By default the data decides.
+        split: A split of an RLDS dataset, such as "train[:95%]"; by default "train", or its only
+            one. It also names one of robomimic's masks, or of LeRobot's splits.
+        fields: The parts of a dict observation to keep. The others are never decoded, need no fixed
+            shape, and need no files.
+        image_size: The `(height, width)` at which the observation's images are decoded.
+
+    Raises:
+        FileNotFoundError: Nothing matches the path, or what does holds no experience.
+        ValueError: A file is damaged, or the datasets that were found do not fit together.
     """
 
     def __init__(
@@ -127,11 +135,12 @@ class Files:
         return [file for found in self._found for file in found.format.files_of(found.path)]
 
     def reopened(self) -> "Files":
-        """The same paths, as they stand now."""
+        """Returns new `Files` of the same paths and options, with what has been written since."""
         return Files(self._patterns, **self.options._asdict())
 
     @property
     def agents(self) -> list[Hashable]:
+        """The agents that the files have rows of."""
         return [agent for agent in self.series if agent is not JOINT]
 
     def __repr__(self) -> str:

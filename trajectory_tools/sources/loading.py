@@ -27,10 +27,19 @@ def load(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> ReplayBuffer | AgentBuffers:
-    """Reads a source into `AgentBuffers` if it has several agents, and else a `ReplayBuffer`.
+    """Reads a whole source into new buffers. To sample files in place, see `datasets.sample`.
 
-    The capacity is just enough, unless a larger one is given. `seed`, `priorities`, `directory`
-    and `compress` are those of the buffer, and the rest those of `Files`.
+    Args:
+        path: A file, a glob, a folder or a list of them, or any other source.
+        capacity: The buffers' capacity in rows. By default it is just enough.
+        seed, priorities, directory, compress: As for `ReplayBuffer`.
+        salvage, last_rows, split, fields, image_size: How to read a path, as for `tt.Files`.
+
+    Returns:
+        `AgentBuffers` if the source has several agents, and otherwise a `ReplayBuffer`.
+
+    Raises:
+        ValueError: The source has more rows than `capacity`.
     """
     part = Part.of(path, ReadOptions(salvage, last_rows, split, fields, image_size))
     with part.held_still():

@@ -23,7 +23,10 @@ _NO_OPTIONS = ReadOptions()
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Part:
-    """Some or all of a source's episodes, as `select`, `map_episodes` and `split` return them."""
+    """Some or all of a source's episodes, which every function that takes a source takes.
+
+    `datasets.select`, `datasets.map_episodes` and `datasets.split` return one.
+    """
 
     whole: Files | MappedFiles | dict[Hashable, Store]
     episodes: EpisodeFilter = ALL_EPISODES
@@ -47,12 +50,13 @@ class Part:
 
     @property
     def agents(self) -> list[Hashable]:
+        """The agents of the source."""
         found = self.whole if isinstance(self.whole, dict) else self.whole.series
         return [agent for agent in found if agent is not JOINT]
 
     @property
     def files(self) -> Files | None:
-        """Those that it is read from."""
+        """The `Files` that it is read from, or None if its rows are in buffers."""
         if isinstance(self.whole, MappedFiles):
             return self.whole.files
         return self.whole if isinstance(self.whole, Files) else None

@@ -17,10 +17,16 @@ _TINY, _HUGE = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 @dataclasses.dataclass
 class Prioritized:
-    """Settings of prioritised replay.
+    """For a buffer's `priorities=`: the settings of proportional prioritised replay.
 
-    `beta` is read for every batch. To anneal it, assign to it, or give a `tf.Variable` or a
-    function of no arguments. Weights are `(N * probability) ** -beta` over the batch's largest.
+    New items get the highest priority so far, which at first is 1. `ReplayBuffer.update_priorities`
+    changes it.
+
+    Args:
+        alpha: An item is drawn in proportion to its priority to this power. 0 draws evenly.
+        beta: `info.weights` are `(N * probability) ** -beta`, over the largest in the batch. It is
+            read for every batch. To anneal it, assign to it, or give a `tf.Variable` or a function
+            of no arguments.
     """
 
     alpha: float = 0.6
@@ -32,6 +38,7 @@ class Prioritized:
         self.current_beta()
 
     def current_beta(self) -> float:
+        """Returns the value that `beta` has now, as a float."""
         beta = float(self.beta() if callable(self.beta) else self.beta)
         if not 0 <= beta < np.inf:
             raise ValueError(f"beta must be a number from 0 up, found {beta}")

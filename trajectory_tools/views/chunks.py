@@ -14,12 +14,21 @@ from trajectory_tools.views.view import Picks, pick
 
 
 class Chunk(NamedTuple):
-    """The observations up to an action, and the actions from it on. Masks are false on padding."""
+    """An item of `Chunks`: the observations up to an action, and the actions from it on.
 
-    observation: Any  # [B, history, ...]
-    action: Any  # [B, horizon, ...]
-    reward: Any  # [B, horizon]
-    policy_info: Any  # [B, ...]
+    Attributes:
+        observation: `[B, history, ...]`. The first action was taken on the last of these.
+        action: `[B, horizon, ...]`.
+        reward: `[B, horizon]`, the reward that followed each action. It is 0 on padding.
+        policy_info: `[B, ...]`, that of the first action.
+        history_mask: `[B, history]`, false on padding.
+        horizon_mask: `[B, horizon]`, false on padding.
+    """
+
+    observation: Any
+    action: Any
+    reward: Any
+    policy_info: Any
     history_mask: Array
     horizon_mask: Array
 
@@ -28,8 +37,17 @@ class Chunk(NamedTuple):
 class Chunks(ForwardView[Chunk]):
     """A `Chunk` for each real action, for policies that predict several actions at once.
 
-    Its observations are padded as `Windows` pads. Past the episode's last real action, that action
-    repeats with reward 0.
+    Past the episode's last real action, that action repeats with reward 0, and `horizon_mask` is
+    false.
+
+    Args:
+        history: The number of observations, up to the one that the first action was taken on.
+        horizon: The number of actions.
+        pad: Before the episode's start, "repeat" gives its first observation, and "zeros" zeros.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
+        goal: A `Goal`, which adds a later observation of the episode as `info.goal`.
+        returns: A gamma, which adds each row's discounted return as `info.returns`. With `goal` or
+            `returns`, an episode's items are drawn only once it has ended.
     """
 
     history: int = 1

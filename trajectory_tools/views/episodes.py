@@ -11,10 +11,15 @@ from trajectory_tools.views.view import View
 
 @dataclasses.dataclass(frozen=True)
 class Episodes(View[Trajectory]):
-    """`Trajectory [B, T]`: whole episodes with their boundary row, padded on the right.
+    """Whole episodes with their boundary row, as a `Trajectory [B, T]` padded on the right.
 
-    T is `max_length`, which counts rows, or else the length of the batch's longest episode.
-    Padding repeats the last row as a LAST row with reward 0 and discount 0.
+    Padding repeats the last row as a LAST row with reward 0 and discount 0, and `info.mask` is
+    false there. An episode that is unfinished, or has lost its start, is not drawn.
+
+    Args:
+        max_length: T, which counts the boundary row. Drawing a longer episode raises `ValueError`.
+            By default T is the length of each batch's longest episode.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
     """
 
     max_length: int | None = None

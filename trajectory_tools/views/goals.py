@@ -21,11 +21,15 @@ from trajectory_tools.views.view import Items, View, observed_fields, pick
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """Gives `info.goal`, a later observation of the episode, and `info.goal_distance` in steps.
+    """For a view's `goal=`: gives each item a later observation of its episode.
 
-    "future" draws evenly from the observations after the anchor, the final one included, and
-    "final" takes the last. If there is none, it is the anchor's own. `fields` are those that it
-    has; by default, the view's.
+    The observation is `info.goal`, and `info.goal_distance` counts the steps to it from the action
+    that the item is for. If no observation follows that action, the goal is its own.
+
+    Args:
+        strategy: "future" draws evenly from the later observations, the final one included. "final"
+            takes the last.
+        fields: The parts of a dict observation that the goal has. By default, the view's.
     """
 
     strategy: Literal["future", "final"] = "future"
@@ -39,12 +43,19 @@ class Goal:
 
 @dataclasses.dataclass(frozen=True)
 class Hindsight:
-    """Hindsight replay, for `Transitions` of dict observations.
+    """For `Transitions(goal=...)`: hindsight experience replay, on dict observations.
 
-    For a `share` of the items, the desired goal becomes a goal that was achieved later in the
-    episode, and the reward is `reward_function(achieved, desired)`. That gets NumPy batches, with
-    the goals achieved after the actions. One that needs a third argument, as Gymnasium-Robotics'
-    `compute_reward` does, gets an empty dict. `info.goal_distance` is 0 for the other items.
+    In a relabelled item, the desired goal of both observations becomes a goal that was achieved
+    later in the episode, and the reward is computed again. Discounts stay as they were.
+    `info.goal_distance` is 0 for the other items.
+
+    Args:
+        reward_function: Takes NumPy batches of the goals that the actions achieved and of the
+            desired ones, and returns a reward for each pair. If it needs a third argument, as
+            Gymnasium-Robotics' `compute_reward` does, it gets an empty dict.
+        share: The chance that an item is relabelled, from 0 to 1.
+        achieved: The observation's key for the achieved goal.
+        desired: The observation's key for the desired goal.
     """
 
     reward_function: Callable[..., ArrayLike]

@@ -31,18 +31,27 @@ _EPISODES_AT_ONCE = 256
 
 
 class JointInfo(NamedTuple):
-    """What comes with one agent's part of a joint batch, or with all of a stacked one.
+    """What comes with one agent's part of an `aligned` batch, or with all of a stacked one.
 
-    When stacked, the fields that differ between agents have an axis of agents, as the items do.
+    When stacked, the fields that differ between agents have an axis of agents, as the items do. A
+    view with `goal=` or `returns=` adds the last three fields of `FutureInfo`.
+
+    Attributes:
+        ids: The ids of the environment steps, for `AgentBuffers.update_priorities`.
+        probabilities, weights: As in `Info`.
+        mask: False on padding, and where the agent is absent.
+        present: `[B]`, whether the agent has any part in the item.
+        state: The global state, shaped as the view shapes observations, or `()` if there is none.
+        next_state: For `Transitions`, the global state at the later step. Otherwise `()`.
     """
 
-    ids: Array  # Of environment steps, for `AgentBuffers.update_priorities`.
+    ids: Array
     probabilities: Array
     weights: Array
-    mask: Array  # False on padding, and where the agent is absent.
-    present: Array  # [B]: whether the agent has any part in the item.
-    state: Any  # The global state, shaped as the view shapes observations; () if there is none.
-    next_state: Any  # For `Transitions`; otherwise ().
+    mask: Array
+    present: Array
+    state: Any
+    next_state: Any
 
 
 JointFutureInfo = named_tuple("JointFutureInfo", (*JointInfo._fields, *FutureInfo._fields[4:]))

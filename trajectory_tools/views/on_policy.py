@@ -24,16 +24,37 @@ def gae(
     *,
     mask: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """Generalised advantages and returns of a rollout, `[copies, T]` or `[copies, T, agents]`.
+    """Computes the generalised advantage estimates and the returns of a rollout.
 
-    With the reward r and discount d of each step's outcome, and the same agent's next step t':
+    With the reward r and discount d of each step's outcome, and the same agent's next step t'::
 
         delta[t]     = r[t] + gamma * d[t] * next_values[t] - values[t]
         advantage[t] = delta[t] + gamma * lam * d[t] * advantage[t'], while the episode goes on
         return[t]    = advantage[t] + values[t]
 
     So a time limit bootstraps from the final observation, and a termination does not. Steps where
-    the agent did not act, or where `mask` is false, are passed over and get zeros.
+    the agent did not act are passed over, and get zeros.
+
+    Args:
+        items: From `MultiAgentDriver.rollout`: one agent's `[copies, T]`, or a stack
+            `[copies, T, agents]`.
+        values: The critic's values of `items.time_step`. They may have a last axis of one. In a
+            stack, `[copies, T, 1]` is one value for all agents.
+        next_values: Its values of `items.next_time_step`, shaped in the same way.
+        gamma: The discount factor, from 0 to 1.
+        lam: GAE's lambda, from 0 to 1.
+        mask: False for any further steps to pass over.
+
+    Returns:
+        `(advantages, returns)`, float32 arrays shaped like the rollout's mask.
+
+    Example:
+        >>> driver = collectors.MultiAgentDriver(collectors.make_env("CartPole-v1", num_envs=4))
+        >>> items, info = driver.rollout(16)
+        >>> values = next_values = np.zeros((4, 16))  # From your critic.
+        >>> advantages, returns = tt.gae(items["agent"], values, next_values)
+        >>> advantages.shape
+        (4, 16)
     """
     if not isinstance(items, Transition):
         raise TypeError(
@@ -84,14 +105,18 @@ def minibatches(
     length: int | None = None,
     seed: int | np.random.Generator | None = None,
 ) -> Iterator[tuple[Data, Array]]:
-    """One shuffled pass over a rollout. Yields `(batch, mask)`; the last batch may be smaller.
+    """Makes one shuffled pass over a rollout.
 
     Args:
         data: Any nest of arrays `[copies, T, ...]`, such as `(items, advantages, returns)`.
-        mask: The rollout's. Steps at which no agent acted are left out.
+        batch_size: The number of steps or sequences in a batch. The last batch may be smaller.
+        mask: The rollout's `info.mask`. Steps at which no agent acted are left out.
         length: Gives sequences `[B, length, ...]` of consecutive steps, in place of steps
-            `[B, ...]`. A copy's last one repeats its last step, with the mask false there.
-        seed: Without it, each pass differs.
+            `[B, ...]`. A copy's last sequence repeats its last step, with the mask false there.
+        seed: A number or a NumPy generator that decides the order. Without it, each pass differs.
+
+    Returns:
+        An iterator of `(batch, mask)`, where `batch` has the structure of `data`.
     """
     batch_size, acts = whole_number("batch_size", batch_size), np.asarray(mask)
     if acts.dtype != bool or acts.ndim < 2:

@@ -23,27 +23,41 @@ _MOST_PLANS = 256
 
 
 class Info(NamedTuple):
-    """What comes with a batch of items. In tf.data these are tensors."""
+    """What comes with a batch of items. In tf.data its fields are tensors.
 
-    ids: Array  # The id of each row, shaped like the items' outer axes.
-    probabilities: Array  # [B]: the chance of drawing each item.
-    weights: Array  # [B]: importance weights; 1 without priorities.
-    mask: Array  # Shaped like `ids`; false on padding.
-
-
-class FutureInfo(NamedTuple):
-    """The `Info` of a view that has `goal=` or `returns=`. What it did not ask for is `()`.
-
-    It is a class apart because even empty fields make tf.data's `next` a fifth slower.
+    Attributes:
+        ids: The id of each row, for `ReplayBuffer.update_priorities`. It is `[B, T]` for items that
+            are a `Trajectory [B, T]`, and otherwise `[B]`.
+        probabilities: `[B]`, the chance of drawing each item.
+        weights: `[B]`, importance weights for the loss. They are 1 without priorities.
+        mask: Shaped like `ids`, and false on padding.
     """
 
     ids: Array
     probabilities: Array
     weights: Array
     mask: Array
-    goal: Any  # With a `Goal`: observations [B].
-    goal_distance: Any  # [B]: the steps from the anchor to its goal.
-    returns: Any  # Shaped like `mask`, and 0 where that is false.
+
+
+# A class apart, because even empty fields make tf.data's `next` a fifth slower.
+class FutureInfo(NamedTuple):
+    """The `Info` of a view that has `goal=` or `returns=`. What it did not ask for is `()`.
+
+    Attributes:
+        ids, probabilities, weights, mask: As in `Info`.
+        goal: `[B, ...]`, the observations that a `Goal` chose.
+        goal_distance: `[B]`, the number of steps from each item's action to its goal.
+        returns: The discounted reward from each row to its episode's end. It is shaped like `mask`,
+            and is 0 where that is false.
+    """
+
+    ids: Array
+    probabilities: Array
+    weights: Array
+    mask: Array
+    goal: Any
+    goal_distance: Any
+    returns: Any
 
 
 Batch = tuple[Any, Any]

@@ -8,9 +8,15 @@ from trajectory_tools.views.view import View
 
 @dataclasses.dataclass(frozen=True)
 class Rollouts(View[Trajectory]):
-    """`Trajectory [B, length]`: consecutive rows of one stream, across its episodes' ends.
+    """Consecutive rows of one stream, across its episodes' ends, as a `Trajectory [B, length]`.
 
-    One starts on every `stride`-th row, counted from the stream's first.
+    Boundary rows are included and nothing is padded, which is what TF-Agents' PPO expects. To
+    collect on-policy data without a buffer, see `MultiAgentDriver.rollout`.
+
+    Args:
+        length: The number of rows in an item.
+        stride: An item starts on every `stride`-th row, counted from the stream's first.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
     """
 
     length: int

@@ -11,11 +11,20 @@ from trajectory_tools.views.view import mask_front
 
 @dataclasses.dataclass(frozen=True)
 class Sequences(ForwardView[Trajectory]):
-    """`Trajectory [B, burn_in + length]` within one episode, for recurrent learners.
+    """Stretches of one episode for recurrent learners, as a `Trajectory [B, burn_in + length]`.
 
-    One starts on every `stride`-th real action, counted from the episode's first, with the
-    `burn_in` rows before it. Padding on either side repeats the row at the edge as a LAST row with
-    reward 0 and discount 0, and `info.mask` is false there.
+    Padding on either side repeats the row at the edge as a LAST row with reward 0 and discount 0.
+    `info.mask` is false there, so use it to mask the loss.
+
+    Args:
+        length: The number of rows from the sequence's first action on.
+        burn_in: The number of rows before that action, on which to warm up a recurrent state.
+        stride: A sequence starts on every `stride`-th real action, counted from the episode's
+            first.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
+        goal: A `Goal`, which adds a later observation of the episode as `info.goal`.
+        returns: A gamma, which adds each row's discounted return as `info.returns`. With `goal` or
+            `returns`, an episode's items are drawn only once it has ended.
     """
 
     length: int

@@ -13,12 +13,18 @@ from trajectory_tools.views.view import View, mask_front
 
 @dataclasses.dataclass(frozen=True)
 class Steps(View[Trajectory]):
-    """`Trajectory [B, length]` for each real action, within its episode: `as_dataset`'s view.
+    """A `Trajectory [B, length]` for each real action, for TF-Agents' agents, which take no mask.
 
-    A window starts on its action. Past a termination the boundary row repeats with reward 0 and
-    discount 0. Such padding would make a time limit pass for a termination, so there the window
-    slides back to end on the final observation. If the episode is too short for that, it is padded
-    in front with LAST rows, which stock agents mask. With no length, items are single rows `[B]`.
+    This is the view of `ReplayBuffer.as_dataset`. A window starts on its action, and stays in its
+    episode. Past a termination the boundary row repeats with reward 0 and discount 0. Such padding
+    would make a time limit pass for a termination, so there the window slides back to end on the
+    final observation. If the episode is too short for that, the window is padded in front with LAST
+    rows, to which DQN gives no loss.
+
+    Args:
+        length: The number of rows, which TF-Agents calls `num_steps`. With None, items are single
+            rows `[B]`.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
     """
 
     length: int | None = None

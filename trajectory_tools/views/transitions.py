@@ -24,19 +24,37 @@ _TERMINATES_ON_ACTION = ACTS | ENDS | TERMINAL
 
 @dataclasses.dataclass(frozen=True)
 class Transitions(ForwardView[Transition]):
-    """TF-Agents `Transition [B]`, from each real action to the observation k steps later.
+    """The step from each real action to the observation k steps later, as a `Transition [B]`.
 
-    k is `n_step`, or less at an episode's end. With rewards r and discounts d from the action on:
+    k is `n_step`, or less at an episode's end. With the rewards r and discounts d from the action
+    on, `next_time_step` has::
 
         reward   = sum over i < k of gamma**i * d[0] * ... * d[i-1] * r[i]
         discount = gamma**(k-1) * d[0] * ... * d[k-1]
 
-    The agent applies one more gamma, and its gamma must equal this one. With `history`, both
-    observations are their last frames `[B, history, ...]`, padded as `Windows` pads them;
-    `join_channels` moves that axis into the last.
+    The learner applies one more gamma: its target is `reward + gamma * discount * next_value`.
 
     Where rows hold the environment's infos, from `make_env(info=...)`, `action_step.info` also has
     those of the later observation, as "next_info" and "has_next_info".
+
+    Args:
+        n_step: The most steps that a transition spans.
+        gamma: The learner's discount factor. It is required if `n_step` is above 1.
+        history: Makes both observations a stack of their last frames, `[B, history, ...]`.
+        pad: Before the episode's start, a stack has its first frame ("repeat") or "zeros".
+        join_channels: Merges a stack into the last axis, as in `[B, H, W, history * C]`.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
+        goal: A `Goal`, which adds a later observation of the episode as `info.goal`; or a
+            `Hindsight`, which relabels the items.
+        returns: A gamma, which adds each row's discounted return as `info.returns`. With `goal` or
+            `returns`, an episode's items are drawn only once it has ended.
+
+    Example:
+        >>> buffer = tt.from_arrays([10, 11], [0, 1], rewards=[1, 2], next_observations=[11, 12])
+        >>> view = tt.Transitions(n_step=2, gamma=0.5)
+        >>> items, info = next(iter(datasets.single_pass(buffer, view, batch_size=2)))
+        >>> items.next_time_step.reward.numpy().tolist()
+        [2.0, 2.0]
     """
 
     n_step: int = 1

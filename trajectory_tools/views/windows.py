@@ -10,9 +10,24 @@ from trajectory_tools.views.view import Picks, pick
 
 @dataclasses.dataclass(frozen=True)
 class Windows(ForwardView[Trajectory]):
-    """`Trajectory [B, length]`: the history that ends on each real action.
+    """The history that ends on each real action, as a `Trajectory [B, length]`.
 
-    Before its episode's start, a window repeats the first row or, with `pad="zeros"`, is zero.
+    The last row holds the action that the window is for. A window never reaches into an earlier
+    episode: it is padded in front, and `info.mask` is false there.
+
+    Args:
+        length: The number of rows in a window.
+        pad: "repeat" pads with the episode's first row, and "zeros" with zeros.
+        fields: The parts of a dict observation to keep, such as `["goal", "arm/angle"]`.
+        goal: A `Goal`, which adds a later observation of the episode as `info.goal`.
+        returns: A gamma, which adds each row's discounted return as `info.returns`. With `goal` or
+            `returns`, an episode's items are drawn only once it has ended.
+
+    Example:
+        >>> buffer = tt.from_arrays(observations=[10, 11, 12], actions=[0, 1, 0])
+        >>> items, info = next(iter(datasets.single_pass(buffer, tt.Windows(2), batch_size=3)))
+        >>> items.observation.numpy().tolist()
+        [[10, 10], [10, 11], [11, 12]]
     """
 
     length: int

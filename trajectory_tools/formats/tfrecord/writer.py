@@ -26,17 +26,26 @@ _QUEUE_ROWS = 1 << 16
 
 
 class TFRecordWriter:
-    """An observer for `MultiAgentDriver` or a stock TF-Agents driver, and a context manager.
+    """Writes experience to TFRecord shards while it is being collected.
+
+    It is an observer for `MultiAgentDriver` or a TF-Agents driver. Use it as a context manager, or
+    call `close`.
 
     Args:
-        directory: Any `tf.io.gfile` path. A run that is already there is appended to.
+        directory: Any `tf.io.gfile` folder. A run that is already there is appended to.
         overwrite: Replaces the dataset there instead, at the first flush that has a row.
         shard_bytes: The size at which a stream moves on to its next shard.
         keep_bytes: Deletes the oldest shards to stay under this total.
         compression: None or "gzip". TF-Agents' loader reads only the former.
         flush_seconds: Rows reach the files within this time. A crash loses only later ones.
         name: Lets several writers fill one folder at once. Each needs its own.
-        metadata: Anything JSON can hold, kept in the manifest.
+        metadata: Anything about the run that JSON can hold. It is kept in the manifest.
+
+    Example:
+        >>> with tt.TFRecordWriter("cartpole") as writer:
+        ...     result = collectors.MultiAgentDriver("CartPole-v1", observers=[writer]).run(100)
+        >>> tt.check("cartpole")
+        []
     """
 
     def __init__(
@@ -76,14 +85,23 @@ class TFRecordWriter:
         atexit.register(self.close)
 
     def __call__(self, rows: Trajectory | Nest) -> None:
-        """Takes a row, or `[lanes, ...]` rows, from a TF-Agents driver."""
+        """Adds what a TF-Agents driver gives its observers.
+
+        Args:
+            rows: One row, or a row for each environment.
+        """
         if len(getattr(getattr(rows, "step_type", None), "shape", [0])) == 0:
             lift = (lambda x: as_array(x)[None]) if tf.executing_eagerly() else (lambda x: x[None])
             rows = map_leaves(lift, rows)
         return self.add_batch(rows)
 
     def add_batch(self, rows: Trajectory | Nest, agent: Hashable = LONE_AGENT) -> None:
-        """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`."""
+        """Adds the next row of each environment. It works inside `tf.function`.
+
+        Args:
+            rows: A `Trajectory [environments, ...]`, or another nest of such arrays.
+            agent: The agent whose rows they are.
+        """
         queue = self._queue_for(agent, rows)
         if not tf.executing_eagerly():
             return in_graph.write(queue, lambda rows: self.add_batch(rows, agent), rows)
@@ -100,7 +118,13 @@ class TFRecordWriter:
         *,
         metadata: Mapping[str, Nest] | None = None,
     ) -> None:
-        """Adds `[T, ...]`: one whole episode, as `ReplayBuffer.add_episode` does."""
+        """Adds one whole episode.
+
+        Args:
+            rows: A `Trajectory [T, ...]`, or another nest of such arrays.
+            agent: The agent whose rows they are.
+            metadata: Numbers, strings and arrays about the episode, which `tt.episode_table` shows.
+        """
         self.add_block(agent, self._queue_for(agent, rows).episode_block(rows, metadata))
 
     def add_block(self, agent: Hashable, block: Block) -> None:
