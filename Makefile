@@ -6,7 +6,7 @@ TF_AGENTS := --no-deps tf-agents==0.19.0
 UV :=
 install_into = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install) --quiet
 
-.PHONY: demo quick test lint bench soak reference
+.PHONY: demo quick test lint docs bench soak reference
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,11 @@ lint: .venv/dev-ready
 	rm -rf build/lib build/typed
 	$(BIN)/pip install --quiet --no-deps --target build/typed .
 	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p trajectory_tools
+
+# Every page is read afresh, so that no warning is hidden by an earlier build.
+docs: .venv/dev-ready
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env -c docs -d build/doctrees . build/site
 
 bench: .venv/dev-ready .venvs/reference/ready
 	$(BIN)/python -m benchmarks

@@ -7,6 +7,8 @@ from trajectory_tools.schema.rows import FIRST, LAST, MID
 from trajectory_tools.schema.specs import Array
 from trajectory_tools.schema.trajectories import Trajectory
 
+__all__ = ["dummy_trajectory"]
+
 
 def dummy_trajectory(
     batch_size: int = 2,
