@@ -107,7 +107,7 @@ class Normalizer:
             agent: Whose it is, if the statistics are by agent. Or else pass a dict by agent.
 
         Returns:
-            The same structure: tensors for tensors, and otherwise NumPy arrays.
+            The same structure, of tensors if it had tensors, and otherwise of NumPy arrays.
         """
         result: Values = plain(self._bare)("observation", observation, agent, False)
         return result
@@ -120,7 +120,7 @@ class Normalizer:
             agent: Whose it is, if the statistics are by agent. Or else pass a dict by agent.
 
         Returns:
-            The same structure: tensors for tensors, and otherwise NumPy arrays.
+            The same structure, of tensors if it had tensors, and otherwise of NumPy arrays.
         """
         result: Values = plain(self._bare)("action", action, agent, True)
         return result

@@ -35,7 +35,9 @@ def sample(
     fields: Sequence[str] | None = None,
     image_size: tuple[int, int] | None = None,
 ) -> tf.data.Dataset:
-    """Makes an endless dataset of random batches. It can be made before a buffer has rows.
+    """Makes an endless dataset of random batches.
+
+    A buffer may still be empty, if its `data_spec` or a driver has told it what a row is.
 
     Args:
         source: Buffers, a path, `Files`, a `Part` of any of them, or a `Mixture`. Rows that are

@@ -25,6 +25,7 @@ INTERNAL = {
     "Labels": "extras layout",
     "Policy": "bind distributions explore identity read recorded samples",
     "Wrapper": "actions around records spec",
+    "Figure": "set",  # Matplotlib writes this into each subclass.
 }
 _ENTRY = re.compile(r"^\.\. auto(?:class|function):: ([\w.]+)(\(\))?$", re.MULTILINE)
 
@@ -67,7 +68,9 @@ class _AsWritten(str):
 
 def signature(call: Any) -> inspect.Signature:
     """Its signature, with types as the source spells them. Python would expand every alias."""
-    written = {name: _AsWritten(ast.unparse(node)) for name, node in _annotations(call) if node}
+    written = {
+        name: _AsWritten(ast.unparse(node).strip("'")) for name, node in _annotations(call) if node
+    }
     empty = inspect.Signature.empty
     parameters = [
         parameter.replace(annotation=written.get(name, empty))

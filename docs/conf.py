@@ -23,6 +23,7 @@ include_patterns = ["*.md", "docs/**.md", "notebooks/*.ipynb"]
 exclude_patterns = [".*", "build", "dist", "**/.ipynb_checkpoints"]
 
 myst_heading_anchors = 4
+smartquotes = False  # Quoted words are often Python strings, which readers copy.
 nb_execution_mode = "off"
 nb_merge_streams = True
 nb_ipywidgets_js = {}  # They would come from a CDN.
@@ -37,6 +38,7 @@ python_maximum_signature_line_length = 88
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
+pygments_dark_style = "github-dark"
 html_static_path = ["site.css"]
 html_css_files = ["site.css"]
 html_copy_source = False

@@ -28,7 +28,7 @@ text { font: 14px sans-serif; fill: #1f2328; text-anchor: middle }
 .padding { fill: #ffffff; stroke: #6e7781; stroke-dasharray: 3 3 }
 .plain { fill: none }
 </style>"""
-KEYS = {"terminated": "terminates", "truncated": "time limit", "padding": "padding"}
+KEYS = {"terminated": "episode 1", "truncated": "episode 2", "padding": "padding"}
 
 
 class Cell(NamedTuple):
@@ -46,7 +46,7 @@ class Panel(NamedTuple):
 
     @property
     def width(self) -> int:
-        return max(len(self.lines[0]) * self.cell_width, 6 * len(self.heading))
+        return max(len(self.lines[0]) * self.cell_width, 7 * len(self.heading))
 
 
 def by_item(values: Any) -> np.ndarray:
@@ -68,7 +68,7 @@ def steps(heading: str, values: Any, mask: Any = None, step_types: Any = None) -
 
 def numbers(heading: str, values: Any) -> Panel:
     lines = [[Cell(f"{value:g}") for value in line] for line in by_item(values).astype(float)]
-    return Panel(heading, lines, cell_width=20)
+    return Panel(heading, lines, cell_width=22)
 
 
 def panels_of(items: Any, info: Any) -> list[Panel]:
