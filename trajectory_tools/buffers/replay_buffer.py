@@ -1,18 +1,14 @@
 """`ReplayBuffer`: one agent's experience, behind TF-Agents' interface and ours."""
 
 import os
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, Literal, overload
+from collections.abc import Hashable, Mapping
 
-import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from trajectory_tools.bridge import in_graph, pipeline
-from trajectory_tools.bridge.internals import ReadVariable
+from trajectory_tools.bridge import in_graph
 from trajectory_tools.bridge.tensors import tensor_specs
-from trajectory_tools.buffers import gathering, preprocessing, stock_checkpoints
-from trajectory_tools.buffers.saveable import Saveable
+from trajectory_tools.buffers.stock_interface import StockInterface
 from trajectory_tools.schema.arguments import whole_number
 from trajectory_tools.schema.nests import map_leaves
 from trajectory_tools.schema.rows import LONE_AGENT
@@ -20,31 +16,39 @@ from trajectory_tools.schema.specs import Layout, Nest, SpecNest, as_array
 from trajectory_tools.schema.trajectories import Trajectory
 from trajectory_tools.store.priorities import Prioritized
 from trajectory_tools.store.store import MOST_VIEWS, Store
-from trajectory_tools.views import feeds
 from trajectory_tools.views.reader import Info, Reader
-from trajectory_tools.views.rollouts import Rollouts
-from trajectory_tools.views.steps import Steps
 from trajectory_tools.views.view import AnyView, Items, View
 
 
-class ReplayBuffer(Saveable):
+class ReplayBuffer(StockInterface):
     """Holds the newest `capacity` rows of one agent, over all its environments.
 
-    Args:
-        data_spec: The spec of one row. Without it, the first rows set it.
-        capacity: Rows, boundary rows included. Memory is committed as they come.
-        seed: For `sample`, and for datasets that have no seed of their own. Without it, the
-            buffer takes fresh entropy.
-        priorities: A `Prioritized`, for proportional prioritised replay.
-        directory: Keeps the rows in a memory-mapped scratch file there, not in RAM.
-        compress: Keeps fields of 1 KiB or more, such as frames, losslessly compressed.
-        agent: A name for error messages and exports.
-    """
+    It also has the methods of TF-Agents' `TFUniformReplayBuffer`, and goes in a
+    `tf.train.Checkpoint`. `len(buffer)` is its number of rows. One thread may add rows while others
+    sample.
 
-    # What programs read of TF-Agents' buffers.
-    device = "cpu:*"
-    scope = "ReplayBuffer"
-    stateful_dataset = True
+    Args:
+        data_spec: The spec of one row, such as `agent.collect_data_spec`. Without it, the first
+            rows set it.
+        capacity: The most rows to hold, boundary rows included. Memory is committed as they come.
+        seed: For `sample`, and for datasets that have no seed of their own. Without it, each buffer
+            draws differently.
+        priorities: A `Prioritized`, for prioritised replay.
+        directory: Keeps the rows in a memory-mapped scratch file in this folder, and not in RAM.
+        compress: Keeps fields of 1 KiB a row or more, such as frames, losslessly compressed.
+        agent: A name for error messages and exports.
+
+    Attributes:
+        device, scope, stateful_dataset: Constants, for programs that read them from TF-Agents'
+            buffers.
+
+    Example:
+        >>> buffer = tt.ReplayBuffer(capacity=10_000)
+        >>> result = collectors.MultiAgentDriver("CartPole-v1", None, {"agent": buffer}).run(100)
+        >>> items, info = buffer.sample(tt.Transitions(), batch_size=32)
+        >>> items.time_step.observation.shape
+        (32, 4)
+    """
 
     def __init__(
         self,
@@ -71,11 +75,12 @@ class ReplayBuffer(Saveable):
 
     @property
     def capacity(self) -> int:
+        """The most rows that the buffer holds."""
         return self.store.capacity
 
     @property
     def priorities(self) -> Prioritized | None:
-        """The settings, whose `beta` may be assigned to."""
+        """The `Prioritized` settings, whose `beta` may be assigned to, or None."""
         return self.store.settings
 
     def __len__(self) -> int:
@@ -84,16 +89,21 @@ class ReplayBuffer(Saveable):
     def __bool__(self) -> bool:
         return True
 
-    def num_frames(self) -> tf.Tensor:
-        """The number of rows as a tensor; `len(buffer)` gives an int."""
-        return in_graph.read(lambda: np.int64(len(self)), np.int64(0), free_axes=0)
-
     def add_batch(
         self, items: Trajectory | Nest | None = None, *, rows: Trajectory | Nest | None = None
     ) -> None:
-        """Adds `[lanes, ...]`: the next row of each environment. Works inside `tf.function`.
+        """Adds the next row of each environment. It works inside `tf.function`.
 
-        `items` is TF-Agents' name for them, and `rows` is ours.
+        Pass this method to a TF-Agents driver as an observer.
+
+        Args:
+            items: A `Trajectory [environments, ...]`, or another nest of such arrays. Each
+                environment keeps its place in the batch from call to call.
+            rows: Another name for `items`. Give one of the two.
+
+        Raises:
+            ValueError: A field does not fit `data_spec`, or a step type is illegal. Nothing is
+                written.
         """
         if (items is None) == (rows is None):
             raise TypeError("add_batch takes one batch of rows, as in add_batch(trajectory)")
@@ -105,15 +115,24 @@ class ReplayBuffer(Saveable):
             in_graph.write(self.store, self.store.add_batch, rows)
 
     def add_row(self, row: Trajectory | Nest) -> None:
-        """Adds one row with no leading axis, as `PyDriver` gives for an unbatched environment."""
+        """Adds the next row of a single environment, as `PyDriver` gives for an unbatched one.
+
+        Args:
+            row: A `Trajectory`, or another nest of arrays, with no batch axis.
+        """
         self.store.add_batch(map_leaves(lambda leaf: as_array(leaf)[None], row))
 
     def add_episode(
         self, rows: Trajectory | Nest, *, metadata: Mapping[str, Nest] | None = None
     ) -> None:
-        """Adds `[T, ...]`: one whole episode. Works inside `tf.function`.
+        """Adds one whole episode. It works inside `tf.function`.
 
-        `metadata` has numbers, strings and arrays about the episode, for `tt.episode_table`.
+        Args:
+            rows: A `Trajectory [T, ...]`, or another nest of such arrays.
+            metadata: Numbers, strings and arrays about the episode, which `tt.episode_table` shows.
+
+        Raises:
+            ValueError: A field does not fit `data_spec`, or the step types contradict each other.
         """
         store = self.store
         if tf.executing_eagerly():
@@ -129,7 +148,19 @@ class ReplayBuffer(Saveable):
             tf.numpy_function(self.store.clear, [], [])
 
     def sample(self, view: View[Items], batch_size: int) -> tuple[Items, Info]:
-        """Draws `(items, info)` as NumPy arrays."""
+        """Draws one random batch, with replacement. For tf.data, see `datasets.sample`.
+
+        Args:
+            view: What an item is, such as `tt.Transitions()`.
+            batch_size: The number of items.
+
+        Returns:
+            `(items, info)` as NumPy arrays. `info` is an `Info`, or a `FutureInfo` if the view has
+            `goal=` or `returns=`.
+
+        Raises:
+            ValueError: The buffer holds no complete item of this view yet.
+        """
         readers = self.store.readers
         reader: Reader | None = readers.get((view, batch_size))
         if reader is None:
@@ -142,100 +173,19 @@ class ReplayBuffer(Saveable):
     def update_priorities(
         self, ids: ArrayLike, priorities: ArrayLike, *, view: AnyView | None = None
     ) -> None:
-        """Sets one priority for each item of `info.ids`. Overwritten items are ignored.
+        """Sets the priorities of items that were drawn. It works inside `tf.function`.
 
-        `view` is the one that drew them. It is needed only if an error asks for it.
+        Args:
+            ids: A batch's `info.ids`, as they came. Those of overwritten rows are ignored.
+            priorities: One number for each item, such as its absolute TD error. An item of priority
+                0 is never drawn.
+            view: The view that drew the items. It is needed only if an error asks for it.
+
+        Raises:
+            ValueError: The buffer was made without `priorities=`, or a priority is negative,
+                infinite or NaN.
         """
         in_graph.update_priorities(self.store, ids, priorities, view)
-
-    def as_dataset(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        num_parallel_calls: int | None = None,
-        sequence_preprocess_fn: Callable[[Trajectory], Trajectory | Nest] | bool | None = None,
-        single_deterministic_pass: bool = False,
-    ) -> tf.data.Dataset:
-        """TF-Agents' dataset of `(items, info)`, over the `Steps(num_steps)` view.
-
-        `sequence_preprocess_fn` gets all that is held of an episode, as tensors `[T, ...]`, and
-        returns as many rows. The windows are cut from those. A bool in its place is
-        `single_deterministic_pass`, as in `TFUniformReplayBuffer`. `num_parallel_calls` is accepted
-        for TF-Agents' sake; batches are drawn in order.
-        """
-        function = sequence_preprocess_fn
-        if isinstance(function, bool):
-            function, single_deterministic_pass = None, function or single_deterministic_pass
-        if function is not None and not callable(function):
-            raise TypeError(
-                "the fourth argument is sequence_preprocess_fn: expected a function or None, "
-                f"found {function!r}. Pass single_deterministic_pass by its name."
-            )
-        reader_type = Reader if function is None else preprocessing.EpisodeReader
-        reader = reader_type(self.store, Steps(num_steps))
-        if single_deterministic_pass:
-            feed = feeds.each_once(reader, shuffle=False)
-        else:
-            feed = feeds.endless(reader, is_seeded=False)
-        if function is None:
-            return pipeline.dataset(feed, sample_batch_size)
-        return preprocessing.dataset(feed, sample_batch_size, function)
-
-    @overload
-    def get_next(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        time_stacked: Literal[True] = True,
-    ) -> tuple[Trajectory, Info]: ...
-
-    @overload
-    def get_next(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        time_stacked: bool = True,
-    ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]: ...
-
-    def get_next(
-        self,
-        sample_batch_size: int | None = None,
-        num_steps: int | None = None,
-        time_stacked: bool = True,
-    ) -> tuple[Trajectory | tuple[Trajectory, ...], Info]:
-        """One batch of `as_dataset`, as tensors.
-
-        Unless `time_stacked`, the items, `info.ids` and `info.mask` are tuples of `num_steps`.
-        """
-        view = Steps(num_steps)
-        reader = Reader(self.store, view)
-        size = 1 if sample_batch_size is None else whole_number("batch_size", sample_batch_size)
-
-        def shaped(leaf: tf.Tensor) -> tf.Tensor:
-            if sample_batch_size is None:
-                return leaf[0]
-            return tf.ensure_shape(leaf, (size, *leaf.shape[1:]))
-
-        batch = in_graph.read(lambda: reader.draw(size), reader.fetch(feeds.NO_IDS, 0), free_axes=1)
-        items, info = batch
-        if not time_stacked and view.length is not None:
-            items, ids, mask = (_by_step(nest) for nest in (items, info.ids, info.mask))
-            info = info._replace(ids=ids, mask=mask)
-        items, info = tf.nest.map_structure(shaped, (items, info))
-        return items, info
-
-    def gather_all(self) -> Trajectory:
-        """The rows as tensors `[lines, T, ...]` with no padding, for an on-policy agent's `train`.
-
-        Streams that are equally long and uncut are a line each, oldest row first. Otherwise the
-        episodes are laid end to end, and each unfinished one ends a line. If several such lines
-        cannot be made equally long, they lose boundary rows and then, with a warning, their front.
-        """
-        example, _ = Reader(self.store, Rollouts(1)).fetch(feeds.NO_IDS, 0)
-        rows: Trajectory = in_graph.read(
-            lambda: gathering.gather_all(self.store), example, free_axes=2
-        )
-        return rows
 
     def stores(self) -> dict[Hashable, Store]:
         return {LONE_AGENT if self.store.agent is None else self.store.agent: self.store}
@@ -245,17 +195,5 @@ class ReplayBuffer(Saveable):
             raise ValueError(f"expected one buffer, found {agents}. Restore into AgentBuffers.")
         return [self.store]
 
-    def _restore_other_object(self, read: ReadVariable) -> None:
-        if self.store.ring is not None and stock_checkpoints.is_stock_buffer(read):
-            stock_checkpoints.restore(read, self.store)
-        else:
-            super()._restore_other_object(read)
-
     def __repr__(self) -> str:
         return f"<ReplayBuffer: {len(self):,} of {self.capacity:,} rows>"
-
-
-def _by_step(nest: Any) -> tuple[Any, ...]:
-    """A nest of `[B, T, ...]` as T nests of `[B, ...]`."""
-    columns = [tf.unstack(leaf, axis=1) for leaf in tf.nest.flatten(nest)]
-    return tuple(tf.nest.pack_sequence_as(nest, leaves) for leaves in zip(*columns))
