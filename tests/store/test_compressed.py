@@ -135,8 +135,7 @@ def test_noise_costs_little_more_than_raw_and_the_file_stops_growing(tmp_path):
         driven.written += 100
         driven.column.release(max(driven.written - 20_000, 0))
     assert driven.column.nbytes(40_000, 60_000) < 1.025 * 20_000 * 1024
-    (file,) = tmp_path.iterdir()
-    assert file.stat().st_size < 1.04 * 20_000 * 1024
+    assert driven.column._log._file.memory.size() < 1.04 * 20_000 * 1024
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (210, 160, 3)])
