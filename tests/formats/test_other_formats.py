@@ -261,3 +261,11 @@ def test_their_minari(tmp_path, jpeg):
     file.write_text(json.dumps(metadata))
     with pytest.raises(ValueError, match="metadata.json.*no action_space"):
         tt.load(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["rlds", "minari"])
+def test_compression_is_refused_where_it_would_do_nothing(format, tmp_path):
+    buffer = tt.from_arrays([10, 11], [0, 1])
+    with pytest.raises(ValueError, match="compression= is for"):
+        tt.export(buffer, tmp_path / "out", format=format, compression="gzip")
+    assert not (tmp_path / "out").exists()

@@ -45,6 +45,8 @@ def export(
     """
     if format not in registry.FORMATS:
         raise ValueError(f"format must be one of {list(registry.FORMATS)}, found {format!r}")
+    if compression is not None and format in ("rlds", "minari"):
+        raise ValueError(f'compression= is for "tfrecord" only, found {format!r}. Leave it out.')
     part, folder = Part.of(source), paths.resolve(directory)
     if part.files is not None and isinstance(source, Part):
         _refuse_own_folder(part.files, folder)
