@@ -12,7 +12,7 @@ import tensorflow as tf
 import trajectory_tools as tt
 from tests import twin
 from trajectory_tools import datasets
-from trajectory_tools.bridge import callbacks
+from trajectory_tools.bridge import callbacks, look_ahead
 from trajectory_tools.store.store import Lease
 from trajectory_tools.views.reader import Reader
 
@@ -24,7 +24,7 @@ def filled(**options):
 
 
 def by_tf_data(dataset):
-    return tf.data.Dataset.__iter__(dataset)
+    return iter(look_ahead.turned_off(dataset))
 
 
 def assert_same_tensors(found, expected):
