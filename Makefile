@@ -30,7 +30,9 @@ lint: .venv/dev-ready
 	$(BIN)/ruff format --check .
 	rm -rf build/lib build/typed
 	$(BIN)/pip install --quiet --no-deps --target build/typed .
-	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p trajectory_tools
+	cd build/typed && for system in linux darwin win32; do \
+		../../$(BIN)/mypy --strict --platform $$system --config-file ../../pyproject.toml -p trajectory_tools || exit; \
+	done
 
 # Every page is read afresh, so that no warning is hidden by an earlier build.
 docs: .venv/dev-ready

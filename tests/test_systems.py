@@ -2,13 +2,16 @@
 
 import concurrent.futures
 import os
+import runpy
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.faults import numbered
 from trajectory_tools.disk import claims, filesystem, ranges
+from trajectory_tools.schema import specs
 
 
 def test_the_main_workflows_need_no_posix_names(run_forked, tmp_path):
@@ -60,3 +63,9 @@ def test_our_own_claim_is_live_by_any_path_but_a_copy_is_not(tmp_path):
     finally:
         claim.release()
     assert os.listdir(tmp_path / "run") == []
+
+
+def test_a_numpy_whose_integers_have_32_bits_is_refused(monkeypatch):
+    monkeypatch.setattr(np, "dtype", lambda _: np.zeros(0, np.int32).dtype)
+    with pytest.raises(ImportError, match="NumPy 2"):
+        runpy.run_path(specs.__file__)

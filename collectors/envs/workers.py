@@ -79,8 +79,6 @@ def _keep_on(core: int, process: int) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # Some sandboxes refuse, which costs only speed.
             os.sched_setaffinity(process, {core})
-            # Waking it then does not interrupt the driver, which has the others still to wake.
-            os.sched_setscheduler(process, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _stop(pipe: Any, mailbox: Mailbox, process: "subprocess.Popen[bytes]", parent: int) -> None:

@@ -13,6 +13,12 @@ from numpy.typing import ArrayLike, NDArray
 from trajectory_tools.schema import nests
 from trajectory_tools.schema.nests import Path, map_leaves, path_name
 
+if np.dtype(int) != np.int64:  # Ids and offsets would overflow without a word.
+    raise ImportError(
+        "trajectory-tools needs NumPy's default integer to have 64 bits. On Windows, install "
+        "NumPy 2 and TensorFlow 2.18 or later."
+    )
+
 
 class HasShapeAndDtype(Protocol):
     @property
