@@ -35,7 +35,9 @@ def pong():
 def make_agent(env):
     """Returns a DQN and its network. They see stacks, where the environment gives single frames."""
     frame = env.observation_spec()
-    stack = specs.BoundedTensorSpec((*frame.shape, HISTORY), frame.dtype, 0, 255)
+    stack = specs.BoundedTensorSpec(
+        (*frame.shape, HISTORY), frame.dtype, frame.minimum, frame.maximum
+    )
     network = networks.q_network.QNetwork(
         stack,
         env.action_spec(),
