@@ -3,9 +3,7 @@
 import atexit
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 import cloudpickle
 
@@ -17,17 +15,15 @@ from trajectory_tools.collectors.policies.multi_agent import Assignment, Policie
 from trajectory_tools.collectors.progress import (
     Progress,
     StopFlag,
+    checked_limit,
     checked_limits,
     deferred_interrupt,
 )
 from trajectory_tools.collectors.remote import cluster
 from trajectory_tools.collectors.remote.actor import Report
+from trajectory_tools.collectors.remote.background import Background
 from trajectory_tools.collectors.remote.plan import Plan, WriterOptions, pickled, writer_arguments
-from trajectory_tools.collectors.remote.pool import (
-    ActorPool,
-    ActorStatus,
-    Member,
-)
+from trajectory_tools.collectors.remote.pool import ActorPool, ActorStatus, Member
 from trajectory_tools.collectors.remote.rate_limiter import RateLimiter
 from trajectory_tools.collectors.remote.run import Run
 from trajectory_tools.collectors.remote.weights import Published
@@ -36,30 +32,26 @@ from trajectory_tools.collectors.seeding import Seeding
 from trajectory_tools.schema.arguments import whole_number
 
 
-class _Background(NamedTuple):
-    thread: threading.Thread
-    run: Run
-
-
 class RayDriver(Driver):
-    """Collects in Ray actors, each with its own copies of `env`. Arguments as for
-    `MultiAgentDriver`, and:
+    """Collects in Ray actors, each with its own copies of `env`. It needs the `ray` extra.
 
     Args:
+        env, policies, buffers, observers, seed, record: As for `MultiAgentDriver`.
         variables: The models, variables and arrays that the policies' functions use.
-        actors: How many.
+        actors: The number of actors.
         address: A cluster to join. By default the one that Ray is connected to, or else a new one
             on this machine that listens on loopback only.
         policy_factory: Makes an actor's policies from its environment, where `policies` cannot be
             pickled. Their weights are replaced by those of `policies`, by default its result here.
         directory: Each actor writes its own shards into this folder, which all must see.
-        writer_options: Further arguments for their `TFRecordWriter`s.
+        writer_options: Further arguments for each actor's `TFRecordWriter`.
         samples_per_insert: Items that the learner may sample for each step; see `wait_to_sample`.
         warmup_steps: Steps that come before any sample, and that earn none.
         slack_steps: How far the actors may run ahead of the learner under that limit.
         max_restarts: Replacements in a row of one actor, with no episode finished in between.
         start_timeout: Seconds for an actor to find a place and start.
         actor_options: Ray's options for each actor, such as `num_cpus`.
+        deterministic, jit_compile: As for `MultiAgentDriver`.
     """
 
     def __init__(
@@ -108,9 +100,8 @@ class RayDriver(Driver):
             sends_rows=len(self._observers) > 0,
             writer=writer,
         )
-        self._background: _Background | None = None
-        self._error: BaseException | None = None
-        self._stopping, self._closed = threading.Event(), False
+        self._background: Background | None = None
+        self._closed = False
         with contextlib.ExitStack() as stack:
             private = stack.enter_context(cluster.connection(address))
             # On our own cluster nothing competes for cores, and no driver should wait for one.
@@ -135,7 +126,7 @@ class RayDriver(Driver):
 
     @property
     def steps(self) -> int:
-        """Of all actors. Schedules follow it. To resume without a checkpoint, set it first."""
+        """All actors' steps, which schedules follow. To resume without a checkpoint, set it."""
         return self._steps
 
     @steps.setter
@@ -146,7 +137,7 @@ class RayDriver(Driver):
 
     @property
     def policies(self) -> Policies:
-        """As they were given, or as `policy_factory` made them here."""
+        """The policies as they were given, or as `policy_factory` made them here."""
         return self._policies
 
     @policies.setter
@@ -168,7 +159,7 @@ class RayDriver(Driver):
 
     @property
     def actors(self) -> tuple[ActorStatus, ...]:
-        """Each actor's `pid`, `node`, `steps`, `restarts` and `staleness`."""
+        """An `ActorStatus` for each actor."""
         return self._pool.status()
 
     def run(
@@ -180,7 +171,12 @@ class RayDriver(Driver):
         deterministic: bool | None = None,
         progress: bool | None = None,
     ) -> Result:
-        """As `MultiAgentDriver.run`, with the weights as they are now. Limits are totals."""
+        """Publishes the current weights, collects up to a limit, and returns the `Result`.
+
+        Args:
+            steps, episodes: As for `MultiAgentDriver.run`, in total over the actors.
+            stop, deterministic, progress: As for `MultiAgentDriver.run`.
+        """
         steps, episodes = checked_limits(steps, episodes, stop)
         run, bar = self._begin(steps, episodes, deterministic), Progress(steps, episodes, progress)
         with deferred_interrupt() as interrupted, contextlib.closing(bar):
@@ -198,52 +194,47 @@ class RayDriver(Driver):
         *,
         deterministic: bool | None = None,
     ) -> None:
-        """Collects in the background until a limit is reached, or until `stop`."""
-        steps, episodes = checked_limits(steps, episodes, self._stopping)
+        """Publishes the current weights, and collects in the background while you train.
+
+        Args:
+            steps, episodes, deterministic: As for `run`. With no limit, it goes on until `stop`.
+        """
+        steps, episodes = checked_limit("steps", steps), checked_limit("episodes", episodes)
         run = self._begin(steps, episodes, deterministic)
-
-        def work() -> None:
-            try:
-                self._collect(run, self._stopping.is_set, lambda: None)
-            except BaseException as error:
-                self._error = error
-            finally:
-                self._limiter.set_running(False)
-
-        self._stopping.clear()
-        self._limiter.set_running(True)
-        thread = threading.Thread(target=work, name="RayDriver", daemon=True)
-        self._background = _Background(thread, run)
-        thread.start()
+        self._background = Background(run, self._collect, self._limiter)
+        self._background.start()
 
     def wait_to_sample(self, items: int, timeout: float | None = None) -> bool:
-        """Call it before each batch. Waits until `samples_per_insert` allows that many items.
+        """Waits until `samples_per_insert` allows another batch. Call it before each one.
 
-        Returns False once collection has ended and allows no more. Raises its error if it failed.
+        Args:
+            items: The number of items in the batch.
+            timeout: Seconds after which to raise `TimeoutError`. By default there is no limit.
+
+        Returns:
+            False once collection has ended and allows no more. If it failed, its error is raised.
         """
         granted = self._limiter.take(whole_number("items", items), timeout)
         self._raise_failure()
         return granted
 
     def publish(self) -> int:
-        """Gives the actors the current weights for their next blocks. Returns their version."""
+        """Sends the current weights to the actors, and returns their version number."""
         self._check_open()
         self._raise_failure()
         return self._pool.publish(self._published.read())
 
     def stop(self) -> Result:
-        """Takes in the blocks under way, and returns all that was collected since `start`."""
+        """Ends background collection, and returns the `Result` of all of it since `start`."""
         if self._background is None:
             return Result(0, ())
-        thread, run = self._background
-        self._stopping.set()
-        thread.join()
-        self._background = None
-        self._raise_failure()
-        return run.result()
+        self._background.stop()
+        finished, self._background = self._background, None
+        finished.raise_failure()
+        return finished.run.result()
 
     def close(self) -> None:
-        """Ends the actors, and Ray if it was started for them. Blocks under way are dropped."""
+        """Ends the actors, and Ray if it was started for them. Rows under way are dropped."""
         self._closed = True
         atexit.unregister(self.close)
         with self._resources:
@@ -254,9 +245,8 @@ class RayDriver(Driver):
             raise ValueError("the driver is closed")
 
     def _raise_failure(self) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        if self._background is not None:
+            self._background.raise_failure()
 
     def _check_idle(self) -> None:
         if self._background is not None:
