@@ -72,7 +72,8 @@ def train(view, bits, rounds):
         with tf.GradientTape() as tape:
             values = tf.gather(online(before.observation), taken.action, batch_dims=1)
             loss = tf.reduce_mean(tf.square(values - wanted))
-        optimizer.apply(tape.gradient(loss, online.trainable_weights), online.trainable_weights)
+        weights = online.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
 
     for _ in range(rounds):
         driver.run(steps=STEPS_A_ROUND, progress=False)

@@ -70,7 +70,7 @@ def make_update(actor, critic, optimizer):
             entropy = -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
             value_error = tf.square(critic(states) - returns)
             loss = tf.reduce_mean((value_error - gain - ENTROPY_BONUS * entropy)[mask])
-        optimizer.apply(tape.gradient(loss, weights), weights)
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
 
     return update
 

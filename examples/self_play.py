@@ -53,7 +53,8 @@ def make_update(model, optimizer):
             entropy = -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
             value_error = tf.square(outputs["value"][:, 0] - returns)
             loss = tf.reduce_mean(value_error - gain - ENTROPY_BONUS * entropy)
-        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        weights = model.trainable_weights
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights))
 
     return update
 
