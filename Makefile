@@ -7,7 +7,7 @@ OLDEST := tensorflow==2.15.1 numpy==1.26.4
 UV :=
 install_into = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install) --quiet
 
-.PHONY: demo quick oldest newest test lint docs bench soak reference
+.PHONY: demo quick oldest newest test lint docs tutorials bench soak reference
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ lint: .venv/dev-ready
 docs: .venv/dev-ready
 	rm -rf build/site
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env -c docs -d build/doctrees . build/site
+
+tutorials: .venv/dev-ready
+	$(BIN)/python notebooks/refresh.py
 
 bench: .venv/dev-ready .venvs/reference/ready
 	$(BIN)/python -m benchmarks

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 # These start first, so that no worker is left with a long file once the others are done.
 LONGEST = [
     "test_docs.py",
+    "test_tutorials.py",
     "test_commits.py",
     "test_ray.py",
     "test_resuming.py",

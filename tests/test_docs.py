@@ -1,4 +1,4 @@
-"""Runs every code block of the manual, every notebook, and the demo, at a small size."""
+"""Runs every code block of the manual, and the demo, at a small size."""
 
 import os
 import re
@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -51,17 +49,6 @@ def test_the_code_of_a_page_runs(page, tmp_path, run_forked):
 def test_the_links_of_a_page_lead_somewhere(page):
     links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tmp_path, monkeypatch, request):
-    if "BRIDGE" in path.read_text():
-        monkeypatch.setenv("BRIDGE", str(request.getfixturevalue("real_data") / "rlds-octo-bridge"))
-    monkeypatch.setenv("NOTEBOOK_SCALE", "0.02")
-    monkeypatch.delenv("MPLBACKEND")
-    monkeypatch.delenv("TF_USE_LEGACY_KERAS")
-    notebook = nbclient.execute(nbformat.read(path, 4), cwd=tmp_path, timeout=200)
-    assert any(cell.get("outputs") for cell in notebook.cells)
 
 
 def test_the_demo_runs(tmp_path):
