@@ -1,7 +1,6 @@
 """Whether, and how, PettingZoo's global `state()` is recorded."""
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,7 +37,7 @@ class GlobalState:
             self._layout = layout
         return self._layout.spec
 
-    def read(self, env: Any, has_terminated: Callable[[], bool] = lambda: False) -> list[Array]:
+    def read(self, env: Any, has_terminated: bool = False) -> list[Array]:
         """Once every agent `has_terminated`, learners multiply the state's value by 0. Many games
         have no state then, so zeros stand in: NaN would survive the product."""
         if not self._layout.specs:
@@ -47,7 +46,7 @@ class GlobalState:
             leaves: list[Array] = checked(JOINT, "", self._layout, env.state(), ())
         except Exception as error:
             self._raise_if_wanted(error)
-            if has_terminated():
+            if has_terminated:
                 return [spec.zeros(()) for spec in self._layout.specs]
             self._warn(error)
             return [_unknown(spec) for spec in self._layout.specs]

@@ -21,6 +21,7 @@ class _PettingZoo(Single):
         super().__init__(env)
         self.game = env if game is None else game
         self._finished: set[Hashable] = set()  # In this episode.
+        self._any_truncated = False  # Likewise.
 
     def declare(self, agent: Hashable, infos: ByAgent) -> None:
         """In some games only the player to move has a mask; it then stands for the others' too."""
@@ -44,7 +45,7 @@ class _PettingZoo(Single):
                 self.declare(agent, infos)
             observed = sum(spec.observation.row_bytes for spec in copies.specs.values())
             copies.declare_joint(copies.state.choose_spec(self.game, observed))
-        self._finished = set()
+        self._finished, self._any_truncated = set(), False
         self.begin()
 
 
@@ -82,6 +83,7 @@ class Parallel(_PettingZoo):
             terminated, is_over = _flags(agent, terminations.get(agent), truncations.get(agent))
             if is_over or not (same or agent in listed):
                 step_type = LAST
+                self._any_truncated |= not terminated
                 self._finished.add(agent)
             else:
                 step_type = MID
@@ -92,9 +94,7 @@ class Parallel(_PettingZoo):
             self._see_to_others(set(acted), *outcome)
         if self._owed and not self._acting:
             raise lost_reward(*self._owed.popitem())
-        state = self.copies.state.read(
-            game, lambda: not self._acting and all(map(terminations.get, acted))
-        )
+        state = self.copies.state.read(game, not self._acting and not self._any_truncated)
         self.commit(not self._acting, state)
 
     def _see_to_others(
@@ -162,7 +162,9 @@ class TurnBased(_PettingZoo):
     def _advance(self) -> None:
         """Sees off the agents that have finished, up to the next one that can act."""
         env = self.env
-        state = self.copies.state.read(env, lambda: all(map(env.terminations.get, env.agents)))
+        flags = getattr(env, "terminations", {})
+        have_terminated = all(np.all(flags.get(agent, False)) for agent in env.agents)
+        state = self.copies.state.read(env, have_terminated and not self._any_truncated)
         is_over = True
         while is_over and env.agents:
             agent = env.agent_selection
@@ -191,6 +193,7 @@ class TurnBased(_PettingZoo):
     ) -> None:
         if agent in self._started or agent not in self._finished:
             self.put(agent, LAST, reward, not terminated, observation, info)
+            self._any_truncated |= not terminated
             self._started.discard(agent)
             self._finished.add(agent)
         elif one_reward(agent, reward):

@@ -8,7 +8,6 @@ import collections
 import dis
 import functools
 import inspect
-import numbers
 import operator
 import sys
 import types
@@ -25,11 +24,11 @@ MOST_ENTRIES = 256  # Of a list or dict. In a longer one, plain data makes no pa
 GONE = object()
 CONTAINERS = (list, tuple, collections.deque, Mapping)
 
-_DATA = (numbers.Number, str, bytes, type(None), np.ndarray, np.generic, *CONTAINERS)
+_SCALARS = (int, float, str, bytes, type(None), np.number, np.bool_)
 _LIBRARIES = {"keras", "tf_keras", "tensorflow", "tensorflow_probability", "tf_agents", "numpy"}
 _LIBRARIES |= {"torch", "jax", "gymnasium", "trajectory_tools", *sys.stdlib_module_names}
 _ENTRY_POINTS = ("__call__", "call", "forward", "_action", "_distribution", "_get_initial_state")
-MOST_DEPTH = 24
+_MOST_DEPTH = 24
 _Children = Iterator[tuple[Any, Callable[[], Any]]]
 
 
@@ -57,6 +56,16 @@ def is_module(value: object) -> bool:
     return isinstance(value, tf.Module) or hasattr(type(value), "non_trainable_weights")
 
 
+def is_plain(value: object, depth: int = 0) -> bool:
+    """Whether it is a number or a string, or a built-in container of nothing else."""
+    if isinstance(value, _SCALARS):
+        return True
+    if depth > _MOST_DEPTH or not isinstance(value, list | tuple | dict):
+        return False
+    entries = value.values() if isinstance(value, dict) else value
+    return all(is_plain(entry, depth + 1) for entry in entries)
+
+
 def parts(root: Any, name: str = "policy") -> list[Part]:
     return Contents(root, name).parts
 
@@ -75,7 +84,7 @@ class Contents:
             self._visit(root, name, 0)
 
     def _visit(self, node: Any, path: str, depth: int) -> None:
-        if id(node) in self._seen or depth > MOST_DEPTH:
+        if id(node) in self._seen or depth > _MOST_DEPTH:
             return
         self._seen.add(id(node))
         for key, read in self._children(node):
@@ -92,7 +101,7 @@ class Contents:
         if isinstance(node, CONTAINERS):
             entries = node.items() if isinstance(node, Mapping) else enumerate(node)
             is_short = len(node) <= MOST_ENTRIES
-            keys = [key for key, entry in entries if is_short or not isinstance(entry, _DATA)]
+            keys = [key for key, entry in entries if is_short or not is_plain(entry)]
             yield from _entries(node, keys)
         elif inspect.isfunction(node):
             yield from self._used_by(node)

@@ -1,9 +1,11 @@
 """Notices when a Python value that a trace or a pickle has copied changes."""
 
 import contextlib
+import copy
+import itertools
 import numbers
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,66 +13,83 @@ from isal import isal_zlib
 
 from trajectory_tools.collectors.policies.contents import (
     CONTAINERS,
-    MOST_DEPTH,
     MOST_ENTRIES,
     Contents,
     Part,
+    is_plain,
 )
 
 _LARGE_BYTES = 1 << 22  # Of an array.
+_IsSame = Callable[[Any], bool]
 
 
 class Watch:
     """Remembers the values of some parts as they are now."""
 
     def __init__(self, watched: Iterable[Part]) -> None:
-        self._known = [(part, _snapshot(part.value)) for part in watched]
+        self._known = [(part, _comparison(part.value)) for part in watched]
         self._reads = [part.read for part, _ in self._known]
         self._values = [part.value for part, _ in self._known]
-        self._mutable = [(part.value, old) for part, old in self._known if old is not None]
+        self._mutable = [
+            (part.value, is_same)
+            for part, is_same in self._known
+            if isinstance(part.value, (np.ndarray, *CONTAINERS))
+        ]
 
     def changes(self) -> list[Part]:
         with contextlib.suppress(Exception):  # The usual case can be told more quickly.
             if all(map(operator.is_, map(operator.call, self._reads), self._values)):
-                if all(_snapshot(value) == old for value, old in self._mutable):
+                if all(is_same(value) for value, is_same in self._mutable):
                     return []
-        return [part for part, old in self._known if not _is_same(part, old)]
+        return [part for part, is_same in self._known if not is_same(part.current())]
 
 
 def is_large(value: Any) -> bool:
-    """Whether it is a table of data, which is compared by a checksum."""
+    """Whether it is a table of data, and not a few settings."""
     if isinstance(value, np.ndarray):
         return value.nbytes > _LARGE_BYTES
     return isinstance(value, CONTAINERS) and len(value) > MOST_ENTRIES
 
 
-def _snapshot(value: Any) -> Hashable:
-    """What must stay equal inside a value. A short container's entries are parts of their own."""
-    if isinstance(value, np.ndarray):
-        return _checksum(value) if is_large(value) else value.tobytes()
-    if isinstance(value, CONTAINERS):
-        return _checksum(value) if is_large(value) else len(value)
-    return None
+def _comparison(old: Any) -> _IsSame:
+    """A test of whether a later value is what this one is now."""
+    if isinstance(old, np.ndarray):
+        fingerprint = _fingerprint(old)
+        return lambda new: isinstance(new, np.ndarray) and _fingerprint(new) == fingerprint
+    if is_large(old):
+        return _table_comparison(old)
+    if isinstance(old, CONTAINERS):  # Its entries are parts of their own.
+        length = len(old)
+        return lambda new: new is old and len(new) == length
+    return lambda new: (
+        new is old or (isinstance(new, numbers.Number | str) and bool(np.all(new == old)))
+    )
 
 
-def _checksum(value: Any, depth: int = 0) -> int:
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return int(isal_zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8)))
-    if isinstance(value, numbers.Number | str | bytes):
-        return hash(repr(value))  # Python gives -1 and -2 one hash.
-    if depth < MOST_DEPTH and isinstance(value, (*CONTAINERS, np.ndarray)):
-        entries = value.items() if isinstance(value, Mapping) else value
-        return hash(tuple(_checksum(entry, depth + 1) for entry in entries))
-    return id(value)
+def _fingerprint(array: np.ndarray[Any, Any]) -> bytes | int:
+    if is_large(array) and not array.dtype.hasobject:
+        return int(isal_zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8)))
+    return array.tobytes()
 
 
-def _is_same(part: Part, snapshot: Hashable) -> bool:
-    value = part.current()
-    if isinstance(part.value, np.ndarray):
-        return isinstance(value, np.ndarray) and _snapshot(value) == snapshot
-    if value is part.value:
-        return _snapshot(value) == snapshot
-    return isinstance(value, numbers.Number | str) and bool(np.all(value == part.value))
+def _table_comparison(old: Any) -> _IsSame:
+    """Compares a long container's plain entries with a copy. The others are parts of their own."""
+
+    def keys() -> Any:
+        return list(old) if isinstance(old, Mapping) else len(old)
+
+    def entries() -> Iterable[Any]:
+        return old.values() if isinstance(old, Mapping) else old
+
+    are_plain = list(map(is_plain, entries()))
+    saved = keys(), copy.deepcopy(list(itertools.compress(entries(), are_plain)))
+
+    def is_same(new: Any) -> bool:
+        with contextlib.suppress(TypeError, ValueError):  # A number has become an array.
+            return new is old and (keys(), list(itertools.compress(entries(), are_plain))) == saved
+        return False
+
+    return is_same
 
 
 @contextlib.contextmanager

@@ -54,7 +54,12 @@ class _Connection:
         with self._lock:
             if not ray.is_initialized():
                 self._connect(address)
-            elif address not in (None, self._address, ray.get_runtime_context().gcs_address):
+            elif address not in (
+                None,
+                "auto",
+                self._address,
+                ray.get_runtime_context().gcs_address,
+            ):
                 raise ValueError(
                     f"Ray is already connected elsewhere, so it cannot join {address!r}. Leave "
                     "address out to use that connection, or close it first."

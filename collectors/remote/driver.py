@@ -226,12 +226,13 @@ class RayDriver(Driver):
 
     def stop(self) -> Result:
         """Ends background collection, and returns the `Result` of all of it since `start`."""
-        if self._background is None:
+        background = self._background  # Another thread may be stopping it too.
+        if background is None:
             return Result(0, ())
-        self._background.stop()
-        finished, self._background = self._background, None
-        finished.raise_failure()
-        return finished.run.result()
+        background.stop()
+        self._background = None
+        background.raise_failure()
+        return background.run.result()
 
     def close(self) -> None:
         """Ends the actors, and Ray if it was started for them. Rows under way are dropped."""
@@ -245,8 +246,8 @@ class RayDriver(Driver):
             raise ValueError("the driver is closed")
 
     def _raise_failure(self) -> None:
-        if self._background is not None:
-            self._background.raise_failure()
+        if (background := self._background) is not None:
+            background.raise_failure()
 
     def _check_idle(self) -> None:
         if self._background is not None:

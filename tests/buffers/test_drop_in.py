@@ -113,7 +113,8 @@ def flattened(leaf):
 
 
 @pytest.mark.slow
-def test_the_ppo_learner_trains_on_minibatches_of_the_newest_rows(tmp_path):
+@pytest.mark.parametrize("is_made_beforehand", [False, True])
+def test_the_ppo_learner_trains_on_minibatches_of_the_newest_rows(is_made_beforehand, tmp_path):
     env = collectors.make_env("CartPole-v1", 2)
     step, action = env.time_step_spec(), env.action_spec()
     counter, small = tf.Variable(0, dtype=tf.int64), {"fc_layer_params": (4,)}
@@ -138,6 +139,10 @@ def test_the_ppo_learner_trains_on_minibatches_of_the_newest_rows(tmp_path):
 
     def rollouts():
         return datasets.sample(buffers, tt.Rollouts(1), 40)
+
+    if is_made_beforehand:
+        first, second = experience(), rollouts()
+        experience, rollouts = lambda: first, lambda: second
 
     def note_oldest(sample, _):
         oldest.assign(tf.minimum(oldest, tf.reduce_min(sample[1].ids)))

@@ -253,6 +253,17 @@ def test_a_state_that_fails_once_every_agent_has_terminated_spoils_no_target():
     np.testing.assert_array_equal(bootstrapped, expected)
 
 
+def test_a_missing_last_state_is_not_zeros_if_an_agent_could_bootstrap_from_it():
+    class LeavesEarly(Script):
+        def step(self, actions):
+            told, rewards, flags, stopped, infos = super().step(actions)
+            return told, rewards, flags | {"b": False}, stopped | {"b": self.time == 2}, infos
+
+    script = functools.partial(LeavesEarly, (0, 1), state=lambda time: np.float32(1 / (4 - time)))
+    with pytest.warns(UserWarning, match="stored as NaN"):
+        filled(script, episodes=1)
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_a_whole_number_in_one_copys_info_does_not_round_anothers(mode):
     members = [lambda v=value: Clock(info=lambda time: {"a": {"b": v}}) for value in (0, 0.5)]

@@ -124,10 +124,10 @@ def test_settings_are_followed_in_namespaces_slots_classes_and_growing_container
 
 def test_changes_inside_large_tables_are_followed():
     table, listed, by_key = np.zeros(1 << 20), [-1.0] * 300, {key: [0.0] for key in range(300)}
-    objects = [argparse.Namespace(value=1.0) for _ in range(300)]
+    objects = [[argparse.Namespace(value=1.0)] for _ in range(300)]
 
     def policy(x):
-        return x[:, :1] * 0 + float(table[-1]) - listed[7] + by_key[9][0] - objects[5].value
+        return x[:, :1] * 0 + float(table[-1]) - listed[7] + by_key[9][0] - objects[5][0].value
 
     driver = driver_of(Actor(policy, compile=True))
     changes = [
@@ -135,7 +135,7 @@ def test_changes_inside_large_tables_are_followed():
         lambda: table.put(-1, 1.0),
         lambda: listed.__setitem__(7, -2.0),
         lambda: by_key[9].__setitem__(0, 1.0),
-        lambda: setattr(objects[5], "value", 0.0),
+        lambda: setattr(objects[5][0], "value", 0.0),
     ]
     for total, change in enumerate(changes):
         change()

@@ -405,6 +405,14 @@ def test_weights_and_strengths_are_assigned_in_place():
         both_sides(keras.Sequential([keras.layers.Dense(2)]))
 
 
+def test_a_long_table_of_listed_arrays_is_published():
+    table = {key: np.zeros(2) for key in range(300)}
+    published = Published(lambda observations: table[7], [table])
+    published.watch_the_rest()
+    table[7][0] = 5
+    assert sum(values.sum() for values in published.read().values()) == 5
+
+
 def test_compiled_models_with_dropout_and_recurrent_layers_are_published():
     layers = [keras.layers.Dropout(0.1), keras.layers.GRU(2)]
     model = keras.Sequential([keras.Input((1, 3)), *layers])

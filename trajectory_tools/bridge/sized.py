@@ -17,8 +17,6 @@ Length = int | Callable[[], int] | None
 
 def finished(dataset: Any, length: Length, is_live: bool) -> tf.data.Dataset:
     """A dataset `is_live` if its source may change while it is read."""
-    if is_live:
-        look_ahead.note_buffer_dataset()
     return _Dataset(_ended(dataset, length), length if callable(length) else None, is_live)
 
 
@@ -89,6 +87,8 @@ class _Dataset(internals.DatasetWrapper):
         super().__init__(dataset)
         self.length, self.is_live = length, is_live
         self.latest, self._repeated = latest, repeated
+        if is_live:
+            look_ahead.note_buffer_dataset()
 
     def __iter__(self) -> Any:
         latest = self.latest()

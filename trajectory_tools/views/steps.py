@@ -32,7 +32,7 @@ class Steps(View[Trajectory]):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.length is not None:
-            self._set("length", whole_number("length, or num_steps,", self.length))
+            self._set("length", whole_number("length (num_steps)", self.length))
 
     def reach(self) -> Reach:
         return Reach(behind=0, ahead=(self.length or 1) - 1, at_end=SHORTEN)
