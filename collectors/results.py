@@ -82,7 +82,7 @@ class Result:
 
     @functools.cached_property
     def infos(self) -> Mapping[Hashable, Mapping[str, Array]]:
-        """By agent and key, in line with `returns`: each episode's last kept info, or NaN."""
+        """Each episode's last kept info, or NaN, by agent and key and in line with `returns`."""
         found = {}
         for agent in self.returns:
             lasts = [one.infos.get(agent, {}) for one in self.finished if agent in one.returns]

@@ -109,9 +109,19 @@ def offer_notebook(app, doctree):
         title.parent.insert(1, nodes.paragraph("", "", link))
 
 
+def offer_examples(app, doctree):
+    """Makes a name such as `examples/demo.py` a download, as the wheel has no examples."""
+    for code in list(doctree.findall(nodes.literal)):
+        if re.fullmatch(r"examples/\w+\.py", code.astext()):
+            link = addnodes.download_reference(reftarget=f"/{code.astext()}")
+            code.replace_self(link)
+            link += code
+
+
 def setup(app):
     app.connect("autodoc-skip-member", skip_member)
     app.connect("autodoc-process-signature", show_signature)
     app.connect("doctree-read", link_names)
     app.connect("doctree-read", offer_notebook, priority=400)  # Before downloads are collected.
+    app.connect("doctree-read", offer_examples, priority=400)
     app.connect("missing-reference", link_type)

@@ -425,3 +425,12 @@ def test_what_cannot_be_made_says_what_to_do():
         make_env("Nowhere-v0")
     with pytest.raises(Exception, match="Available version"):
         make_env("classic/tictactoe-v1")
+
+
+@pytest.mark.parametrize("method", ["reset", "step"])
+def test_the_old_gym_api_is_named(method):
+    old = {"reset": lambda seed: np.zeros(2), "step": lambda action: (np.zeros(1), 0.0, False, {})}
+    env = Clock()
+    setattr(env, method, old[method])
+    with pytest.raises(ValueError, match=f"{method}.*old Gym API"):
+        MultiAgentDriver(env).run(steps=2)

@@ -93,7 +93,8 @@ def selected(names: Iterable[str], fields: Sequence[str]) -> list[str]:
     for field in fields:
         below = {name for name in names if f"{name}/".startswith(f"{field}/")}
         if not below:
-            raise ValueError(f"the observation has no field {field!r}; it has {names}")
+            has = "is one array, so leave fields= out" if names == [""] else f"has {names}"
+            raise ValueError(f"the observation has no field {field!r}; it {has}")
         found |= below
     return [name for name in names if name in found]
 

@@ -120,7 +120,9 @@ AnyView = View[Any]
 def checked_reach(view: AnyView) -> Reach:
     """Refuses what would make a view give wrong items."""
     if not isinstance(view, View):
-        raise TypeError(f"expected a view such as tt.Windows(4), found {view!r}")
+        raise TypeError(
+            f"expected a view such as tt.Windows(4) or tt.Transitions(), found {view!r}"
+        )
     name, declared = type(view).__name__, {field.name for field in dataclasses.fields(view)}
     if undeclared := vars(view).keys() - declared:  # Equal views share their plans.
         raise TypeError(
