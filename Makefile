@@ -1,4 +1,7 @@
-PYTHON ?= python3
+NEWEST_PYTHON := python$(shell cat .python-version)
+PYTHON ?= $(if $(shell $(NEWEST_PYTHON) --version 2>/dev/null),$(NEWEST_PYTHON),python3)
+# The variable lets pyenv look past .python-version.
+OLDEST_PYTHON := PYENV_VERSION=3.11 python3.11
 BIN := .venv/bin
 # TF-Agents' own pins break Jupyter, so no installer may resolve them.
 TF_AGENTS := --no-deps tf-agents==0.19.0
@@ -7,7 +10,7 @@ OLDEST := tensorflow==2.15.1 numpy==1.26.4
 UV :=
 install_into = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/pip install) --quiet
 
-.PHONY: demo quick oldest newest test lint docs tutorials bench soak reference
+.PHONY: demo quick oldest test lint docs tutorials bench soak reference box2d
 
 demo: .venv/demo-ready
 	$(BIN)/python examples/demo.py
@@ -18,10 +21,7 @@ quick: .venv/dev-ready
 oldest: .venvs/oldest/ready
 	.venvs/oldest/bin/python -m pytest -n 2 -m "not slow"
 
-newest: .venvs/newest/ready
-	.venvs/newest/bin/python -m pytest -n 2 -m "not slow"
-
-test: .venv/dev-ready reference
+test: .venv/dev-ready reference box2d
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # mypy cannot follow package_dir, so it checks a built copy.
@@ -61,25 +61,21 @@ soak: .venv/dev-ready
 	$(call install_into,.venv) $(TF_AGENTS)
 	touch $@
 
+# Without SWIG, the test that needs Box2D is skipped.
+box2d: $(if $(shell command -v swig),.venv/box2d-ready)
+
 # Without Python 3.11, the test that needs this environment is skipped.
-reference: $(if $(shell python3.11 --version 2>/dev/null),.venvs/reference/ready)
+reference: $(if $(shell $(OLDEST_PYTHON) --version 2>/dev/null),.venvs/reference/ready)
 
 # TF-Agents with its own pins: the reference for file compatibility, and the home of Reverb.
 .venvs/reference/ready:
-	python3.11 -m venv .venvs/reference
+	$(OLDEST_PYTHON) -m venv .venvs/reference
 	$(call install_into,.venvs/reference) tensorflow==2.15.1 'tf-agents[reverb]==0.19.0'
 	touch $@
 
 # The oldest TensorFlow and NumPy that are supported, with TF-Agents at its own pins.
 .venvs/oldest/ready: setup.cfg
-	test -d .venvs/oldest || python3.11 -m venv .venvs/oldest
+	test -d .venvs/oldest || $(OLDEST_PYTHON) -m venv .venvs/oldest
 	$(call install_into,.venvs/oldest) $(OLDEST) tf-agents==0.19.0
 	$(call install_into,.venvs/oldest) $(OLDEST) --editable '.[test]'
-	touch $@
-
-# The newest Python that is supported, on which nothing is held back for the sake of old installs.
-.venvs/newest/ready: setup.cfg
-	test -d .venvs/newest || PYENV_VERSION=3.13 python3.13 -m venv .venvs/newest
-	$(call install_into,.venvs/newest) --editable '.[agents,test]'
-	$(call install_into,.venvs/newest) $(TF_AGENTS)
 	touch $@

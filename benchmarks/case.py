@@ -7,7 +7,7 @@ CONTESTANTS = {
     "ours": ("ours", None),
     "limits": ("limit", None),
     "peers.by_hand": ("By hand", None),
-    "peers.cpprb": ("cpprb", None),
+    "peers.cpprb": ("cpprb", "cpprb"),
     "peers.flashbax": ("Flashbax", "flashbax"),
     "peers.gymnasium_pool": ("Gymnasium", None),
     "peers.grain": ("Grain", "grain"),

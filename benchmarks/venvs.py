@@ -9,15 +9,18 @@ ROOT = Path(__file__).resolve().parent.parent
 OUTPUT = ROOT / "build" / "benchmarks"
 
 REQUIREMENTS = {
-    "flashbax": ["flashbax==0.1.3", "jax==0.10.2"],
+    "cpprb": ["cpprb==11.0.0", "tensorflow==2.22.1"],
+    "flashbax": ["flashbax==0.1.3", "jax==0.12.2"],
     "grain": [
         "grain==0.2.19",
         "opencv-python-headless==5.1.0.95",
-        "simplejpeg==1.9.0",
+        "simplejpeg==1.10.1",
         "tfrecord==1.14.6",
     ],
-    "torchrl": ["torch==2.13.0", "torchrl==0.15.0", "zstandard==0.26.0"],
+    "torchrl": ["torch==2.16.0", "torchrl==0.15.1", "zstandard==0.26.0"],
 }
+# cpprb does not build on the newest Python. The variable lets pyenv look past .python-version.
+OLDER_PYTHONS = {"cpprb": ["env", "PYENV_VERSION=3.11", "python3.11"]}
 
 
 def python(name: str | None) -> str:
@@ -31,7 +34,7 @@ def python(name: str | None) -> str:
         _run("make", "--silent", ready.relative_to(ROOT))
     elif not ready.exists() or ready.read_text().split() != REQUIREMENTS[name]:
         print(f"Installing {folder}", file=sys.stderr)
-        _run(sys.executable, "-m", "venv", folder)
+        _run(*OLDER_PYTHONS.get(name, [sys.executable]), "-m", "venv", folder)
         _run(interpreter, "-m", "pip", "install", "--quiet", *REQUIREMENTS[name])
         ready.write_text("\n".join(REQUIREMENTS[name]))
     return str(interpreter)

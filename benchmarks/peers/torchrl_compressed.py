@@ -1,8 +1,8 @@
 """TorchRL's CompressedListStorage, set up for speed.
 
-Before Python 3.14 its own codec is zlib, so it gets zstandard, with contexts that are kept. An item
-is one plain tensor of a transition's five frames, which spares TensorDicts and takes one call to
-decompress, though it holds each frame five times. Actions and rewards stay outside, uncompressed.
+In place of its own codec it gets zstandard, with contexts that are kept. An item is one plain
+tensor of a transition's five frames, which spares TensorDicts and takes one call to decompress,
+though it holds each frame five times. Actions and rewards stay outside, uncompressed.
 """
 
 import functools

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import os
 
 import ale_py
 import gymnasium
@@ -25,6 +26,14 @@ pytestmark = pytest.mark.slow
 gymnasium.register_envs(ale_py)
 in_turns = functools.partial(pettingzoo.make, "aec")
 at_once = functools.partial(pettingzoo.make, "parallel")
+
+
+def multiwalker():
+    if not os.getenv("CI"):
+        pytest.importorskip("Box2D", reason="`make test` builds Box2D where SWIG is installed")
+    return at_once("sisl/multiwalker-v10")
+
+
 ENVIRONMENTS = {
     "spread": (simple_spread_v4.parallel_env, 2),
     "speaker and listener": (simple_speaker_listener_v4.parallel_env, 2),
@@ -36,7 +45,7 @@ ENVIRONMENTS = {
         lambda: at_once("butterfly/knights_archers_zombies-v11", spawn_delay=2, max_cycles=200),
         2,
     ),
-    "multiwalker": (lambda: at_once("sisl/multiwalker-v10"), 2),
+    "multiwalker": (multiwalker, 2),
     "foraging": (lambda: gymnasium.make("lbforaging:Foraging-5x5-2p-1f-v3"), 6),
     "minigrid": (lambda: gymnasium.make("minigrid:MiniGrid-Fetch-5x5-N2-v0"), 4),
     "joining": (toys.Shifts, 2),
@@ -45,7 +54,6 @@ ENVIRONMENTS = {
     "pong": (lambda: gymnasium.make("ALE/Pong-v5", max_episode_steps=40), 2),
     "doom": (lambda: gymnasium.make("VizdoomBasic-v1", frame_skip=20), 2),
 }
-SLOW = {"spread", "zombies", "pong", "doom"}
 
 
 def as_stored(leaf):
@@ -95,10 +103,7 @@ def plain_loop(env, seed, episodes, actions):
         yield steps
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in ENVIRONMENTS],
-)
+@pytest.mark.parametrize("name", ENVIRONMENTS)
 def test_rows_equal_a_plain_loop(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # ViZDoom writes its settings here.
     make, count = ENVIRONMENTS[name]
