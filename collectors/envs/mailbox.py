@@ -32,7 +32,7 @@ class Mailbox:
         start = 0
         for array in arrays:
             raw = np.frombuffer(np.ascontiguousarray(array), np.uint8)
-            self._memory[start : start + len(raw)] = raw  # type: ignore[call-overload]
+            self._memory[start : start + len(raw)] = raw
             start += len(raw)
 
     def take(self, sizes: Sequence[int]) -> list[memoryview]:

@@ -24,7 +24,9 @@ from trajectory_tools.store.scratch_file import GrowingFile
 F = TypeVar("F", bound=Callable[..., Any])
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # `mmap` names it from Python 3.13.
 # A fork then has its own copy. Windows has neither forks nor flags.
-_PRIVATE = {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
+_PRIVATE: dict[str, Any] = (
+    {"flags": mmap.MAP_PRIVATE | _NO_RESERVE} if hasattr(mmap, "MAP_PRIVATE") else {}
+)
 _HUGE_PAGES_FROM = 4 << 20
 _STAGGER, _MOST_STAGGER = 67 * 64, 1 << 16
 _reservations = itertools.count()

@@ -175,7 +175,7 @@ class Ring:
 
 def _joined(leaves: list[Array]) -> bytes:
     try:
-        return b"".join(leaves)  # type: ignore[arg-type]
+        return b"".join(leaves)
     except (TypeError, ValueError):  # Strided, or of a dtype that exports no buffer.
         return b"".join([leaf.tobytes() for leaf in leaves])
 
