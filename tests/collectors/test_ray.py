@@ -67,6 +67,11 @@ def assert_on_loopback(processes):
     assert hosts and all(host.is_loopback for host in hosts)
 
 
+def new_cluster():
+    """Without an exit hook: a later test's fork would drop the hook, and crash in Ray's gRPC."""
+    return Cluster(shutdown_at_exit=False)
+
+
 def spread(agents=2):
     kwargs = {"N": agents, "max_cycles": CYCLES}
     return collectors.make_env(simple_spread_v4, num_envs=2, env_kwargs=kwargs)
@@ -123,7 +128,7 @@ class TestTwoNodes:
     @pytest.fixture(scope="class")
     def address(self):
         with ray_cluster.loopback():
-            cluster = Cluster()
+            cluster = new_cluster()
             try:
                 for _ in range(2):
                     cluster.add_node(num_cpus=1, **ray_cluster.NODE_OPTIONS)
@@ -282,7 +287,7 @@ class TestTwoNodes:
 
 def test_a_stopped_cluster_is_an_error_and_an_argument_overrides_the_variable(monkeypatch):
     with ray_cluster.loopback():
-        cluster = Cluster()
+        cluster = new_cluster()
         try:
             cluster.add_node(num_cpus=1, **ray_cluster.NODE_OPTIONS)
             address = cluster.address
