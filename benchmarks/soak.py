@@ -18,6 +18,7 @@ import tensorflow as tf
 import trajectory_tools as tt
 from benchmarks.numbered import VIEWS, Numbered, verify
 from trajectory_tools import collectors, datasets
+from trajectory_tools.store import helper
 
 COPIES, CAPACITY, PHASES = 64, 50_000, 20
 WRITTEN_STEPS, SMALL_BUDGET = 2000, 1_000_000  # So that files are read at random, and never held.
@@ -89,7 +90,17 @@ def usage() -> tuple[int, int, int]:
     return process.memory_info().rss, process.num_threads(), process.num_fds()
 
 
+def start_all_helpers() -> None:
+    """The library's pool starts its few threads as needed. A late one would look like a leak."""
+    count = helper.cores() + 1
+    all_started = threading.Barrier(count + 1, timeout=60)
+    for _ in range(count):
+        helper.meanwhile(all_started.wait)
+    all_started.wait()
+
+
 def soak(steps: int, phases: int, folder: str):
+    start_all_helpers()
     plain = tt.AgentBuffers(CAPACITY, compress=True)
     weighted = tt.AgentBuffers(CAPACITY, priorities=tt.Prioritized(), compress=True)
     env = collectors.make_env(Numbered, COPIES)
