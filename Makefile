@@ -63,6 +63,7 @@ soak: .venv/dev-ready
 
 # Without SWIG, the test that needs Box2D is skipped.
 box2d: $(if $(shell command -v swig),.venv/box2d-ready)
+.venv/box2d-ready: .venv/dev-ready
 
 # Without Python 3.11, the test that needs this environment is skipped.
 reference: $(if $(shell $(OLDEST_PYTHON) --version 2>/dev/null),.venvs/reference/ready)

@@ -34,9 +34,13 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def skip_outside_ci(reason):
+    (pytest.fail if os.getenv("CI") else pytest.skip)(reason)
+
+
 def required(path, what):
     if not path.exists():
-        (pytest.fail if os.getenv("CI") else pytest.skip)(f"{what} is missing: {path}")
+        skip_outside_ci(f"{what} is missing: {path}")
     return path
 
 

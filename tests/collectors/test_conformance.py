@@ -3,7 +3,7 @@
 import collections
 import copy
 import functools
-import os
+import importlib.util
 
 import ale_py
 import gymnasium
@@ -18,6 +18,7 @@ from vizdoom import gymnasium_wrapper  # noqa: F401  (registers the environments
 
 import trajectory_tools as tt
 from tests import toys
+from tests.conftest import skip_outside_ci
 from tests.twin import FIRST, LAST, MID, whole
 from trajectory_tools import collectors, datasets
 
@@ -29,8 +30,8 @@ at_once = functools.partial(pettingzoo.make, "parallel")
 
 
 def multiwalker():
-    if not os.getenv("CI"):
-        pytest.importorskip("Box2D", reason="`make test` builds Box2D where SWIG is installed")
+    if importlib.util.find_spec("Box2D") is None:
+        skip_outside_ci("Box2D is missing. `make test` builds it where SWIG is installed")
     return at_once("sisl/multiwalker-v10")
 
 
